@@ -1,0 +1,66 @@
+"""Fixtures and markers that every test folder shares."""
+
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+BACKENDS = ["cute_sm90", "triton"] if HOPPER else ["triton"] if HAS_GPU else ["torch", "triton"]
+HANG_SECONDS = 40
+MARKERS = {
+    "gpu": "needs a GPU, and is skipped with none",
+    "offline": "compiles ahead of time, and gains nothing from a GPU",
+    "network": "downloads a model",
+    "sanitize": "a small ragged case of each kernel family, to run under compute-sanitizer",
+}
+
+
+def pytest_configure(config):
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if not HAS_GPU:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        elif config.getoption("timeout") is None and not item.get_closest_marker("timeout"):
+            # A signal cannot interrupt a wait on a hung kernel; the thread ends the process.
+            item.add_marker(pytest.mark.timeout(HANG_SECONDS, method="thread", func_only=True))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A faulting kernel fails every later CUDA call, so have xdist replace that worker."""
+    result = yield
+    if hasattr(item.config, "workerinput") and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
+    return result
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def device():
+    return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    """The name of each backend that runs here, forced for the length of the test."""
+    import hybrid
+
+    with hybrid.use_backend(request.param):
+        yield request.param

@@ -1,0 +1,20 @@
+"""Whether Triton interprets kernels on the CPU, and a repair that this needs."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+if INTERPRETED and triton.__version__.startswith("3.6."):
+    # This version reads a loop bound by calling int() on a 1-D array, which NumPy 2.4 refuses.
+    from triton.runtime import interpreter
+
+    _patch_tensor = interpreter._patch_lang_tensor
+
+    def _patch_tensor_and_index(tensor: Any, scope: Any) -> None:
+        _patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = _patch_tensor_and_index

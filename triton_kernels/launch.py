@@ -1,0 +1,125 @@
+"""Cheap launches, with a specialisation that the caller chooses.
+
+``kernel[grid](...)`` inspects every argument on every call, and compiles a new variant whenever an
+integer becomes 1 or a multiple of 16. A `Launcher` inspects its arguments once, and tells the
+compiler only what it is asked to.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.compiler import ASTSource
+from triton.runtime import driver
+from triton.runtime.jit import mangle_type
+
+from .interpreter import INTERPRETED
+
+VECTOR_BYTES = 16
+
+_compiled: dict[tuple[Any, ...], Any] = {}
+
+
+class Multiple(int):
+    """An integer argument that the compiler may take to be a multiple of `divisor`."""
+
+    divisor: int
+
+
+def multiple(value: int, divisor: int) -> int:
+    """`value`, marked as a multiple of the power of two `divisor` if it is one."""
+    if value % divisor:
+        return value
+    marked = Multiple(value)
+    marked.divisor = divisor
+    return marked
+
+
+class Launcher:
+    """A kernel, its grid and its trailing arguments; a call supplies the leading ones.
+
+    Leading arguments are tensors, None or numbers (passed as fp32), of the same kind and dtype on
+    every call. Trailing ones are `tl.constexpr` parameters, None or integers. Either may be grouped
+    in tuples, where a ``tl.constexpr(...)`` element is a compile-time constant. An integer is
+    int32 if it fits and int64 if not, and nothing else is assumed of it unless it is a `Multiple`.
+
+    A launcher serves one device, which must be the current one.
+
+    Args:
+        aligned: the parameters or tuple fields whose tensors always start on a 16-byte boundary.
+        options: Triton's own, such as ``num_warps``.
+    """
+
+    def __init__(
+        self,
+        kernel: Any,
+        grid: tuple[int, ...],
+        *trailing: Any,
+        aligned: Collection[str] = (),
+        **options: Any,
+    ) -> None:
+        self.kernel = kernel
+        self.grid = (*grid, 1, 1)[:3]
+        self.trailing = trailing
+        self.aligned = aligned
+        self.options = options
+        self._launch: Callable[..., None] | None = None
+
+    def __call__(self, *leading: Any) -> None:
+        if self._launch is None:
+            self._launch = self._bind(leading)
+        self._launch(*leading)
+
+    def compile(self, *leading: Any) -> Any:
+        """The `CompiledKernel` for these arguments on the current device."""
+        constants: dict[tuple[int, ...], Any] = {}
+        divisors: dict[tuple[int, ...], int] = {}
+
+        def describe(value: Any, name: str, path: tuple[int, ...]) -> Any:
+            if value is None or isinstance(value, tl.constexpr):
+                constants[path] = None if value is None else value.value
+                return "constexpr"
+            if isinstance(value, tuple):
+                fields = getattr(value, "_fields", None)
+                types = [
+                    describe(item, fields[i] if fields else name, (*path, i))
+                    for i, item in enumerate(value)
+                ]
+                return type(value)(*types) if fields else tuple(types)
+            if isinstance(value, torch.Tensor):
+                if name in self.aligned:
+                    divisors[path] = VECTOR_BYTES
+                return mangle_type(value)
+            if path[0] < len(leading):
+                return "fp32"
+            if isinstance(value, Multiple):
+                divisors[path] = value.divisor
+            return "i32" if abs(value) < 2**31 else "i64"
+
+        arguments = zip(self.kernel.params, (*leading, *self.trailing), strict=True)
+        signature = {
+            p.name: describe(tl.constexpr(value) if p.is_constexpr else value, p.name, (p.num,))
+            for p, value in arguments
+        }
+        parts = (signature, constants, divisors, self.options)
+        key = (self.kernel, driver.active.get_current_device(), *(tuple(p.items()) for p in parts))
+        if key not in _compiled:
+            attributes = {path: [["tt.divisibility", d]] for path, d in divisors.items()}
+            source = ASTSource(self.kernel, signature, constants, attributes)
+            _compiled[key] = triton.compile(source, options=self.options)
+        return _compiled[key]
+
+    def _bind(self, leading: tuple[Any, ...]) -> Callable[..., None]:
+        grid, trailing = self.grid, self.trailing
+        if 0 in grid:
+            return lambda *leading: None
+        if INTERPRETED:
+            return lambda *leading: self.kernel[grid](*leading, *trailing)
+        compiled = self.compile(*leading)
+        run = compiled.run  # loads the binary, which sets `function`
+        # The three Nones are the launch metadata and the two hooks of Triton's profiler.
+        handles = (compiled.function, compiled.packed_metadata, None, None, None)
+        device, stream = driver.active.get_current_device(), driver.active.get_current_stream
+        return lambda *leading: run(*grid, stream(device), *handles, *leading, *trailing)

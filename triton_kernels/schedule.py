@@ -1,0 +1,182 @@
+"""Prepares a grouped GEMM: the table that its scheduler searches, and the rows that no tile writes.
+
+The table is int32: a header of zeros, whose first element is the work counter, then five arrays
+with one entry per slot. A slot is a position in the order in which groups start.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents
+from triton.language.target_info import cuda_capability_geq
+
+from .interpreter import INTERPRETED
+from .layout import Layout, tile_pointers
+
+HEADER = tl.constexpr(4)
+TILE_END = tl.constexpr(0)  # the inclusive running sum of ceil(length / tile_rows)
+GROUP = tl.constexpr(1)
+START = tl.constexpr(2)
+LENGTH = tl.constexpr(3)
+DONE = tl.constexpr(4)  # zeros, in which the GEMM counts each group's finished tiles
+ARRAYS = 5
+
+SLOTS = tl.constexpr(512)  # per step of the scan
+ZERO_ROWS = tl.constexpr(16)
+ZERO_COLS = tl.constexpr(256)
+
+
+class Groups(NamedTuple):
+    """What the schedule is made from, apart from the tensors."""
+
+    total: Any  # the number of groups
+    limit: Any  # no group's range goes past this
+    tile_rows: Any
+    cumulative: Any  # constexpr: the extents are offsets, not lengths
+    extents_stride: Any
+    order_stride: Any
+    signals_stride: Any
+    sm_count: Any
+    no_tiles: Any  # 1 if the result is empty, so that no group has a tile to finish
+
+
+@triton.jit
+def entry(table: tl.tensor, groups: tl.tensor, ARRAY: tl.constexpr, slot: tl.tensor) -> tl.tensor:
+    """The address of one slot's entry in one of the table's arrays."""
+    return table + HEADER + ARRAY * groups + slot
+
+
+@triton.jit
+def _maximum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, y)
+
+
+@triton.jit
+def _load_clamped(
+    values: tl.tensor, stride: tl.tensor, index: tl.tensor, mask: tl.tensor, limit: tl.tensor
+) -> tl.tensor:
+    value = tl.load(values + tl.cast(index, tl.int64) * stride, mask, other=0)
+    return tl.minimum(tl.maximum(value, 0), limit).to(tl.int32)
+
+
+@triton.jit
+def _extent(extents: tl.tensor, groups: Groups, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return _load_clamped(extents, groups.extents_stride, index, mask, groups.limit)
+
+
+@triton.jit
+def _starts(extents: tl.tensor, groups: Groups, group: tl.tensor, floor: tl.tensor) -> tl.tensor:
+    """The running maximum of the offsets, which keeps ranges apart whatever the offsets hold."""
+    offsets = _extent(extents, groups, group, group < groups.total)
+    return tl.maximum(tl.associative_scan(offsets, 0, _maximum), floor)
+
+
+@triton.jit
+def _fill_table(
+    table: tl.tensor, extents: tl.tensor, order: tl.tensor, signals: tl.tensor, groups: Groups
+) -> None:
+    lanes = tl.arange(0, SLOTS)
+    total = groups.total
+    floor = 0
+    if groups.cumulative and order is not None:
+        # The starts are found in group order and read in slot order; DONE holds them meanwhile.
+        for first in range(0, total, SLOTS):
+            starts = _starts(extents, groups, first + lanes, floor)
+            floor = tl.max(starts)
+            tl.store(entry(table, total, DONE, first + lanes), starts, first + lanes < total)
+        tl.debug_barrier()  # those stores, before other threads' loads
+
+    tiles_before = 0
+    for first in range(0, total, SLOTS):
+        slot = first + lanes
+        live = slot < total
+        group = slot
+        if order is not None:
+            group = _load_clamped(order, groups.order_stride, slot, live, total - 1)
+        start = tl.zeros_like(slot)
+        if groups.cumulative:
+            end = _extent(extents, groups, group + 1, live)
+            if order is None:
+                start = _starts(extents, groups, group, floor)
+                floor = tl.max(start)
+            else:
+                start = tl.load(entry(table, total, DONE, group), live, other=0)
+            length = tl.maximum(end - start, 0)
+        elif extents is not None:
+            length = _extent(extents, groups, group, live)
+        else:
+            length = tl.where(live, groups.limit, 0)
+        tiles = tl.cdiv(length, groups.tile_rows)
+        tl.store(entry(table, total, TILE_END, slot), tiles_before + tl.cumsum(tiles, 0), live)
+        tl.store(entry(table, total, GROUP, slot), group, live)
+        tl.store(entry(table, total, START, slot), start, live)
+        tl.store(entry(table, total, LENGTH, slot), length, live)
+        tiles_before += tl.sum(tiles)
+        if signals is not None:
+            idle = live & ((length == 0) | (groups.no_tiles != 0))
+            signal = signals + group.to(tl.int64) * groups.signals_stride
+            tl.atomic_add(signal, groups.sm_count, idle, sem="relaxed")
+
+    tl.debug_barrier()  # the loads of the starts, before the zeros that replace them
+    for first in range(0, total, SLOTS):
+        tl.store(entry(table, total, DONE, first + lanes), 0, first + lanes < total)
+    tl.store(table + tl.arange(0, HEADER), 0)
+
+
+@triton.jit
+def _zero_rows(
+    outputs: tl.tuple, layouts: tl.tuple, span: tl.tuple, part: tl.tensor, parts: tl.tensor
+) -> None:
+    """Zeroes every `parts`-th block of a span of rows, in each output."""
+    group, begin, end = span
+    if begin < end:
+        for i in tl.static_range(2):
+            if layouts[i] is not None:
+                across = tl.cdiv(layouts[i].cols, ZERO_COLS)
+                for block in range(part, tl.cdiv(end - begin, ZERO_ROWS) * across, parts):
+                    rows = begin + block // across * ZERO_ROWS + tl.arange(0, ZERO_ROWS)
+                    cols = block % across * ZERO_COLS + tl.arange(0, ZERO_COLS)
+                    mask = (rows < end)[:, None] & (cols < layouts[i].cols)[None, :]
+                    tl.store(tile_pointers(outputs[i], layouts[i], group, rows, cols), 0.0, mask)
+
+
+@triton.jit
+def _zero_outside(outputs: tl.tuple, layouts: tl.tuple, extents: tl.tensor, groups: Groups) -> None:
+    worker, workers = tl.program_id(0) - 1, tl.num_programs(0) - 1
+    if groups.cumulative:
+        begin = _extent(extents, groups, 0, True)
+        end = 0
+        for first in range(0, groups.total + 1, SLOTS):
+            index = first + tl.arange(0, SLOTS)
+            end = tl.maximum(end, tl.max(_extent(extents, groups, index, index <= groups.total)))
+        _zero_rows(outputs, layouts, (0, 0, begin), worker, workers)
+        _zero_rows(outputs, layouts, (0, end, groups.limit), worker, workers)
+    else:
+        # Workers are dealt out to groups, so that each waits for as few lengths as possible.
+        parts = tl.maximum(workers // tl.maximum(groups.total, 1), 1)
+        for item in range(worker, groups.total * parts, workers):
+            group = item // parts
+            span = (group, _extent(extents, groups, group, True), groups.limit)
+            _zero_rows(outputs, layouts, span, item % parts, parts)
+
+
+@triton.jit
+def schedule_kernel(
+    table: tl.tensor,
+    extents: tl.tensor,
+    order: tl.tensor,
+    signals: tl.tensor,
+    out: tl.tensor,
+    postact: tl.tensor,
+    groups: Groups,
+    out_layout: Layout,
+    postact_layout: Layout,
+) -> None:
+    """Program 0 fills the table. The others zero the outputs that have a layout."""
+    if not INTERPRETED and cuda_capability_geq(9):
+        gdc_launch_dependents()
+    if tl.program_id(0) == 0:
+        _fill_table(table, extents, order, signals, groups)
+    elif out_layout is not None or postact_layout is not None:
+        _zero_outside((out, postact), (out_layout, postact_layout), extents, groups)

@@ -31,3 +31,19 @@ class GemmConfig:
     raster: Literal["m", "n"] | None = None
     swizzle: int | None = None
     split_k: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("tile_m", "tile_n", "tile_k", "cluster_m", "cluster_n", "swizzle", "split_k"):
+            size = getattr(self, name)
+            if size is not None and (isinstance(size, bool) or not isinstance(size, int)):
+                raise TypeError(f"GemmConfig.{name} is {size!r}; expected an int or None")
+            if size is not None and size < 1:
+                raise ValueError(f"GemmConfig.{name} is {size}; expected at least 1")
+        for name in ("pingpong", "persistent", "dynamic"):
+            flag = getattr(self, name)
+            if flag is not None and not isinstance(flag, bool):
+                raise TypeError(f"GemmConfig.{name} is {flag!r}; expected a bool or None")
+        if self.raster not in (None, "m", "n"):
+            raise ValueError(f"GemmConfig.raster is {self.raster!r}; expected 'm', 'n' or None")
+        if self.dynamic and self.persistent is False:
+            raise ValueError("GemmConfig.dynamic is True; expected persistent to be True or None")

@@ -1,0 +1,124 @@
+"""Chooses the backend of a call, and says why the better ones were passed over."""
+
+import warnings
+from contextvars import ContextVar
+from dataclasses import dataclass, field, fields
+from importlib import import_module
+from typing import cast
+
+import torch
+
+from ._settings import BACKENDS, forced_backend
+from .backends import Backend
+from .config import GemmConfig
+from .device import Device, describe
+from .problem import Grouping, Problem
+
+# Losing the tuned kernel is worth a warning from this many multiply-adds.
+_LARGE = 1024**3
+
+
+@dataclass(frozen=True)
+class Decision:
+    """Where one launch runs.
+
+    Attributes:
+        what: the launch, in words.
+        backend: the backend that runs it.
+        config: how that backend runs a GEMM; None for a light op.
+        declined: for each better backend, why it does not run it.
+    """
+
+    what: str
+    backend: str
+    config: GemmConfig | None = None
+    declined: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        lines = [f"{self.what}: {self.backend}"]
+        settings = [
+            (knob.name, getattr(self.config, knob.name, None)) for knob in fields(GemmConfig)
+        ]
+        if chosen := [f"{name}={value}" for name, value in settings if value is not None]:
+            lines.append(f"  config: {', '.join(chosen)}")
+        lines += [f"  not {name}: {reason}" for name, reason in self.declined.items()]
+        return "\n".join(lines)
+
+
+# While `explain` runs an op, the list that collects its decisions.
+recording: ContextVar[list[Decision] | None] = ContextVar("hybrid_recording", default=None)
+_warned: set[str] = set()
+
+
+def adapter(name: str) -> Backend:
+    return cast(Backend, import_module(f"{__package__}.backends.{name}"))
+
+
+def _unavailable(name: str, device: Device, forced: str | None) -> str | None:
+    if device.kind == "cpu" and name != "torch" and name != forced:
+        return "the tensors are not on a GPU"
+    if device.kind != "cpu" and name == "torch" and name != forced:
+        return "it runs on a GPU only when asked for"
+    return adapter(name).unavailable(device)
+
+
+def decide(
+    op: str, problem: Problem, device: Device, wanted: GemmConfig, forced: str | None
+) -> Decision:
+    """The best backend that takes `problem`. Needs no GPU, and compiles and launches nothing."""
+    what = f"{op} {problem.m}×{problem.n}×{problem.k}"
+    if problem.grouping is not Grouping.BATCH or problem.groups != 1:
+        what += f" ({problem.grouping.value}, {problem.groups} groups)"
+    declined = {}
+    for name in BACKENDS:
+        if forced not in (None, name):
+            declined[name] = f"{forced} is forced"
+            continue
+        reason = _unavailable(name, device, forced) or adapter(name).decline(
+            problem, device, wanted
+        )
+        if reason is None:
+            return Decision(what, name, adapter(name).configure(problem, device, wanted), declined)
+        if forced:
+            raise ValueError(f"backend {name!r} is forced, but cannot run {what}: {reason}")
+        declined[name] = reason
+    reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
+    raise ValueError(f"no backend can run {what}. {reasons}")
+
+
+def warn_if_slow(decision: Decision, problem: Problem, device: Device) -> None:
+    """Warns, once for each reason, that a large problem has lost the GPU's tuned kernel."""
+    reason = decision.declined.get("cute_sm90")
+    # Triton is fp32's own path, so there is nothing to lose.
+    if reason is None or problem.a.dtype is torch.float32:
+        return
+    if (device.kind, device.capability) != ("cuda", (9, 0)):
+        return
+    batch = problem.groups if problem.grouping in (Grouping.BATCH, Grouping.MASKED) else 1
+    # Reasons quote sizes, which must not make one cause warn again for every token count.
+    cause = "".join(letter for letter in reason if not letter.isdigit())
+    if batch * problem.m * problem.n * problem.k >= _LARGE and cause not in _warned:
+        _warned.add(cause)
+        warnings.warn(
+            f"hybrid: {decision.what} runs on {decision.backend}, not on the faster cute_sm90: "
+            f"{reason}. Pass backend={decision.backend!r} if that is intended.",
+            stacklevel=6,  # the caller of the op, where no autograd or compiler lies between
+        )
+
+
+def light_backend(device: torch.device, backend: str | None) -> str:
+    """Where a light op runs: "triton" under any GPU backend, else "torch"."""
+    forced = forced_backend(backend)
+    on_gpu = device.type == "cuda"
+    name = "torch" if forced == "torch" or not (forced or on_gpu) else "triton"
+    if torch.compiler.is_compiling():
+        return name
+    if forced and forced != "torch" and not on_gpu:
+        if reason := adapter(forced).unavailable(describe(device)):
+            raise ValueError(f"backend {forced!r} is forced, but cannot run on {device}: {reason}")
+    if (decisions := recording.get()) is not None:
+        declined = {"cute_sm90": "light ops are Triton kernels"}
+        if name == "torch":
+            declined["triton"] = "torch is forced" if forced else "the tensors are not on a GPU"
+        decisions.append(Decision("light op", name, None, declined))
+    return name

@@ -1,0 +1,166 @@
+"""Runs a `Call` on real tensors. All work that depends on metadata alone is done once, in a plan."""
+
+from collections.abc import Callable
+from threading import Lock
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import dispatch
+from .._settings import checking_indices
+from ..backends import Launch
+from ..config import GemmConfig
+from ..device import Device, describe
+from ..problem import Operands, Problem
+from ._call import OPTIONS, TENSORS, WRITTEN, Call, Geometry, Results, check
+from ._checks import check_range
+from ._modes import on_device
+from ._overlap import overlap_check
+from ._problem import allow_tf32, make_problem, reads_c
+
+_MAX_PLANS = 4096
+_DEFAULT_CONFIG = GemmConfig()
+
+
+class _Plan(NamedTuple):
+    launch: Launch
+    geometry: Geometry
+    gpu: int | None
+    check_overlap: Callable[[Call], None] | None  # None if the caller passes no output
+
+
+_plans: dict[Any, _Plan] = {}
+_plans_lock = Lock()  # for writers; a lone dict read is atomic
+
+
+def execute(call: Call) -> Results:
+    """Checks, allocates and launches, unseen by autograd."""
+    tensors: Any = call[TENSORS]
+    try:
+        key = (
+            call[OPTIONS],
+            call.beta == 0.0,
+            call.a.dtype is torch.float32 and allow_tf32(),
+            *[
+                t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15)
+                for t in tensors
+            ],
+        )
+        plan = _plans.get(key)
+    except (AttributeError, TypeError, RuntimeError):
+        check(call)  # names the argument that is no dense tensor, or cannot be hashed
+        raise
+    if plan is None:
+        plan = _remember(key, _make_plan(call))
+    launch, geometry, gpu, check_overlap = plan
+    if checking_indices():
+        _check_indices(call, geometry)
+    if check_overlap is not None:
+        check_overlap(call)
+        torch.autograd.graph.increment_version([t for t in tensors[WRITTEN] if t is not None])
+
+    a, b, c, bias, alpha, beta, row_scale, cu_m, cu_k, masked_m, a_idx, order = tensors[:12]
+    out, postact, amax, signals = tensors[WRITTEN]
+    new_out, new_postact, new_drow_scale = geometry.allocations
+    if new_out:
+        out = a.new_empty(new_out[0], dtype=new_out[1])
+    if new_postact:
+        postact = a.new_empty(new_postact[0], dtype=new_postact[1])
+    drow_scale = new_drow_scale and a.new_empty(new_drow_scale[0], dtype=new_drow_scale[1])
+    operands = Operands(
+        a,
+        b,
+        out,
+        call.alpha if alpha is None else alpha,
+        call.beta if beta is None else beta,
+        c if c is None or reads_c(call) else None,
+        bias,
+        postact,
+        row_scale,
+        drow_scale,
+        amax,
+        cu_m if cu_m is not None else cu_k if cu_k is not None else masked_m,
+        a_idx,
+        order,
+        signals,
+    )
+    if gpu is None or gpu == torch._C._cuda_getDevice():
+        launch(operands)
+    else:
+        with torch.cuda.device(gpu):
+            launch(operands)
+    return out, postact, drow_scale
+
+
+def decide(call: Call, geometry: Geometry) -> tuple[dispatch.Decision, Problem, Device]:
+    device = describe(call.a.device)
+    problem = make_problem(call, geometry, device)
+    wanted = call.config or _DEFAULT_CONFIG
+    return dispatch.decide(call.op, problem, device, wanted, call.backend), problem, device
+
+
+def _make_plan(call: Call) -> _Plan:
+    geometry = check(call)
+    if call.a.is_meta:
+        return _Plan(lambda operands: None, geometry, None, None)
+    writes = any(tensor is not None for tensor in call[WRITTEN])
+    check_overlap = overlap_check(call) if writes else None
+    gpu = call.a.device.index if call.a.is_cuda else None
+    if geometry.groups == 0 or (0 in geometry.product and call.signals is None):
+        return _Plan(_zero_allocations(geometry), geometry, gpu, check_overlap)
+
+    decision, problem, device = decide(call, geometry)
+    if call.backend is None:
+        dispatch.warn_if_slow(decision, problem, device)
+    with on_device(call.a.device):
+        backend = dispatch.adapter(decision.backend)
+        launch = backend.plan(problem, device, decision.config or _DEFAULT_CONFIG)
+    return _Plan(launch, geometry, gpu, check_overlap)
+
+
+def _remember(key: Any, plan: _Plan) -> _Plan:
+    with _plans_lock:
+        if len(_plans) >= _MAX_PLANS:
+            del _plans[next(iter(_plans))]  # the oldest
+        _plans[key] = plan
+    return plan
+
+
+def _zero_allocations(geometry: Geometry) -> Launch:
+    """For a call with no product to compute. Its new outputs can still have elements."""
+
+    def launch(operands: Operands) -> None:
+        outputs = (operands.out, operands.postact, operands.drow_scale)
+        for output, allocated in zip(outputs, geometry.allocations, strict=True):
+            if allocated and output is not None:
+                output.zero_()
+
+    return launch
+
+
+def _check_indices(call: Call, geometry: Geometry) -> None:
+    rows = geometry.product[-2]
+    if call.cu_seqlens_m is not None:
+        _check_boundaries("cu_seqlens_m", call.cu_seqlens_m, rows, call.a_idx, call.a.shape[0])
+    if call.cu_seqlens_k is not None:
+        _check_boundaries(
+            "cu_seqlens_k", call.cu_seqlens_k, geometry.k, call.a_idx, call.a.shape[1]
+        )
+    if call.masked_m is not None:
+        check_range("masked_m", call.masked_m, rows)
+    if call.group_order is not None:
+        order = call.group_order.tolist()
+        if sorted(order) != list(range(len(order))):
+            raise ValueError(f"group_order is {order}; expected each group exactly once")
+
+
+def _check_boundaries(
+    name: str, boundaries: Tensor, total: int, a_idx: Tensor | None, sources: int
+) -> None:
+    check_range(name, boundaries, total)
+    values = boundaries.tolist()
+    if values[0] != 0 or values != sorted(values):
+        raise ValueError(f"{name} is {boundaries}; expected it to start at 0 and never decrease")
+    if a_idx is not None:  # entries past the last group may hold anything
+        check_range("a_idx", a_idx[: values[-1]], sources - 1)

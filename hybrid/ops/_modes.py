@@ -1,0 +1,91 @@
+"""What PyTorch's modes ask of an op: tracing, autocast, autograd and the current device."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def traced(*tensors: Any) -> bool:
+    """Whether the call must go through its torch.library op, which is slower but can be seen.
+
+    That is so under torch.compile, in a dispatch mode (`explain` is one) and for tensor subclasses.
+    """
+    if is_compiling() or _len_torch_dispatch_stack():
+        return True
+    return any(type(t) not in PLAIN_TYPES and isinstance(t, Tensor) for t in tensors)
+
+
+def needs_grad(*tensors: Any) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(t, Tensor) and t.requires_grad for t in tensors
+    )
+
+
+def autocast(*tensors: Any) -> tuple[Any, ...]:
+    """The arguments, with float tensors cast as `torch.matmul` would cast them under autocast."""
+    if not _is_any_autocast_enabled():
+        return tensors
+    return tuple(_autocast_one(t) for t in tensors)
+
+
+def _autocast_one(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.dtype in (torch.float32, torch.bfloat16, torch.float16):
+        kind = value.device.type
+        if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
+            return value.to(torch.get_autocast_dtype(kind))
+    return value
+
+
+def on_device(device: torch.device) -> AbstractContextManager[Any]:
+    """Makes `device` the current one, which is where kernels launch."""
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        return torch.cuda.device(device)
+    return nullcontext()
+
+
+@torch.library.custom_op("hybrid::missing_gradient", mutates_args=())
+def missing_gradient(what: str, grad: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    """Stands for a gradient that `what` lacks, and raises.
+
+    torch.compile traces backward ahead of time, so only an op can wait until backward really runs.
+    """
+    raise NotImplementedError(
+        f"{what} has no backward; detach its inputs or call it under torch.no_grad()"
+    )
+
+
+missing_gradient.register_fake(lambda what, grad, shape, dtype: grad.new_empty(shape, dtype=dtype))
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, what: str, output: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.what = what
+        ctx.inputs = [(list(t.shape), t.dtype) for t in inputs]
+        if is_compiling():  # which cannot trace mark_dirty
+            return output.clone()
+        ctx.mark_dirty(output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        like = [(list(grad.shape), grad.dtype), *ctx.inputs]
+        return None, *(missing_gradient(ctx.what, grad, shape, dtype) for shape, dtype in like)
+
+
+def refuse_backward(what: str, output: Tensor, *inputs: Any) -> Tensor:
+    """Makes backward raise at `output`, which `what` wrote from `inputs` unseen by autograd."""
+    if not needs_grad(output, *inputs):
+        return output
+    sources: list[Tensor] = []
+    for t in inputs:
+        if needs_grad(t) and not any(t is seen for seen in (output, *sources)):
+            sources.append(t)
+    marked = _NoBackward.apply(what, output, *sources)
+    return output.copy_(marked) if is_compiling() else marked

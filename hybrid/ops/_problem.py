@@ -1,0 +1,107 @@
+"""Turns a checked `Call` into the `Problem` that backends plan for."""
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+
+from ..device import Device
+from ..problem import Epilogue, Grouping, Matrix, Problem, Vector
+from ._call import Call, Geometry, Shape
+
+_EPILOGUES = {"gemm_act": Epilogue.ACT, "gemm_dact": Epilogue.DACT}
+
+
+def allow_tf32() -> bool:
+    # Unlike the older flags, this reads right whichever of PyTorch's settings the user has set.
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def reads_c(call: Call) -> bool:
+    return call.beta != 0.0 or call.op == "gemm_dact"
+
+
+def make_problem(call: Call, geometry: Geometry, device: Device) -> Problem:
+    if device.kind != "cpu" and (call.sm_count or 0) > device.sm_count:
+        raise ValueError(
+            f"sm_count is {call.sm_count}; expected at most the {device.sm_count} of {device.name}"
+        )
+    grouping = geometry.grouping
+    new_out, new_postact, _ = geometry.allocations
+    padded = grouping in (Grouping.VARLEN_M, Grouping.MASKED)
+    return Problem(
+        epilogue=_EPILOGUES.get(call.op, Epilogue.LINEAR),
+        grouping=grouping,
+        groups=geometry.groups,
+        m=geometry.product[-2],
+        n=geometry.product[-1],
+        k=geometry.k,
+        a=_matrix(call.a),
+        b=_matrix(call.b),
+        out=_output(call.out, new_out),
+        activation=geometry.activation,
+        sm_count=call.sm_count or device.sm_count,
+        gate_interleave=call.gate_interleave,
+        symmetric=call.op == "gemm_symmetric",
+        c=_matrix(call.c) if call.c is not None and reads_c(call) else None,
+        postact=_output(call.postact_out, new_postact),
+        bias=_vector(call.bias),
+        row_scale=_vector(call.row_scale),
+        alpha=_per_group(call.alpha_tensor),
+        beta=_per_group(call.beta_tensor),
+        amax=_per_group(call.amax),
+        extents=None if grouping is Grouping.BATCH else _vector(getattr(call, grouping.value)),
+        a_idx=_vector(call.a_idx),
+        group_order=_vector(call.group_order),
+        signals=_vector(call.signals),
+        zero_out=padded and new_out is not None,
+        zero_postact=padded and new_postact is not None,
+        allow_tf32=call.a.dtype is torch.float32 and allow_tf32(),
+    )
+
+
+def _matrix(tensor: Tensor) -> Matrix:
+    if isinstance(tensor, FakeTensor):  # under `explain`; allocations are aligned
+        address = int(tensor.storage_offset()) * tensor.itemsize
+    else:
+        address = tensor.data_ptr()
+    return _canonical(tensor.dtype, tensor.shape, tensor.stride(), address % 16 == 0)
+
+
+def _output(given: Tensor | None, new: tuple[Shape, torch.dtype] | None) -> Matrix | None:
+    if new is None:
+        return None if given is None else _matrix(given)
+    shape, dtype = new
+    return _canonical(dtype, shape, (shape[-2] * shape[-1], shape[-1], 1), True)
+
+
+def _canonical(dtype: torch.dtype, shape: Shape, strides: Shape, aligned: bool) -> Matrix:
+    """Replaces each stride that no element uses by the one that suits a kernel best."""
+    (rows, cols), (row_stride, col_stride) = shape[-2:], strides[-2:]
+    group_stride = strides[0] if len(shape) == 3 and shape[0] > 1 else 0
+    if 0 in shape:
+        return Matrix(dtype, rows, cols, 0, _padded(cols), 1, True)
+    if rows == 1 and (cols == 1 or col_stride == 1):
+        row_stride, col_stride = _padded(cols), 1
+    elif rows == 1:
+        row_stride = 1
+    elif cols == 1:
+        col_stride = _padded(rows) if row_stride == 1 else 1
+    return Matrix(dtype, rows, cols, group_stride, row_stride, col_stride, aligned)
+
+
+def _padded(extent: int) -> int:
+    return max(16, (extent + 15) // 16 * 16)
+
+
+def _vector(tensor: Tensor | None) -> Vector | None:
+    if tensor is None:
+        return None
+    group_stride = tensor.stride(0) if tensor.ndim == 2 and tensor.shape[0] > 1 else 0
+    return Vector(tensor.dtype, group_stride, tensor.stride(-1) if tensor.shape[-1] > 1 else 1)
+
+
+def _per_group(tensor: Tensor | None) -> Vector | None:
+    if tensor is None:
+        return None
+    used = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    return Vector(tensor.dtype, used[0] if used else 0, 0)

@@ -3,10 +3,13 @@
 import inspect
 import itertools
 import math
+from unittest import mock
 
 import torch
 
 import hybrid
+from hybrid import dispatch
+from hybrid.ops import _execute
 
 from . import reference
 
@@ -131,6 +134,27 @@ def _assert_amax(amax, before, output, group):
     torch.testing.assert_close(amax.flatten(), expected, rtol=rounding, atol=0)
 
 
+_watched_plans = {}
+_launches = []
+
+
+def _call_watching(backend, op, args, kwargs):
+    """The op's result, and the backends whose launches it made."""
+    adapter = dispatch.adapter(backend)
+    make_plan = adapter.plan
+
+    def plan(*problem):
+        launch = make_plan(*problem)
+        return lambda operands: (_launches.append(backend), launch(operands))
+
+    _launches.clear()
+    with (
+        mock.patch.object(_execute, "_plans", _watched_plans),
+        mock.patch.object(adapter, "plan", plan),
+    ):
+        return op(*args, **kwargs), list(_launches)
+
+
 def check(op, *args, ran, **kwargs):
     """Calls a GEMM op, checks all that it promises, and returns what it returned.
 
@@ -166,7 +190,8 @@ def check(op, *args, ran, **kwargs):
     amax_before = None if amax is None else amax.clone()
     _poison_free_memory(x for x in own[dtypes[0]] if x is not None)
 
-    returned = op(*args, **kwargs)
+    returned, launches = _call_watching(plan.backend, op, args, kwargs)
+    assert launches == [plan.backend] or exact[0].numel() == 0
 
     outputs = returned if isinstance(returned, tuple) else (returned,)
     assert len(outputs) == len(names)
@@ -181,14 +206,11 @@ def check(op, *args, ran, **kwargs):
             assert got.data_ptr() == passed[name].data_ptr(), f"{name} was not used"
             guards[name].assert_intact(inside)
             got = got.masked_fill(~inside[..., None], 0)
-        pytorch = own[dtypes[i]][i]
+        compared = (got, exact[i], own[dtypes[i]][i])
         if name == "drow_scale":  # sums that cancel, so judged together, as one row
-            got, exact_i, pytorch = got.flatten(), exact[i].flatten(), pytorch.flatten()
-            reference.assert_accurate(got, exact_i, pytorch, name, depth=a.shape[-1])
-        else:
-            reference.assert_accurate(got, exact[i], pytorch, name, depth=a.shape[-1])
-        stray = got.reshape(exact[i].shape)[~inside]
-        assert not stray.any(), f"{name}: rows outside every group are not zero"
+            compared = (x.flatten() for x in compared)
+        reference.assert_accurate(*compared, name, depth=a.shape[-1])
+        assert not got[~inside].any(), f"{name}: rows outside every group are not zero"
     if amax is not None:
         _assert_amax(amax, amax_before, outputs[op.__name__ == "gemm_act"], group)
     return returned

@@ -2,6 +2,9 @@
 
 from ._activation import activation, dactivation
 from ._gemm import gemm, gemm_act, gemm_dact, gemm_symmetric
+from ._grouped_mm import grouped_mm
+from ._linear import linear, mlp
+from ._moe import moe
 from ._routing import cu_seqlens, route
 
 __all__ = [
@@ -12,5 +15,9 @@ __all__ = [
     "gemm_act",
     "gemm_dact",
     "gemm_symmetric",
+    "grouped_mm",
+    "linear",
+    "mlp",
+    "moe",
     "route",
 ]

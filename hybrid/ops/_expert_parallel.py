@@ -1,0 +1,111 @@
+"""Expert parallelism: tokens visit the ranks that hold their experts, and partial sums come back.
+
+A token goes to a rank once, however many of its experts are there, with all its ids and weights.
+That rank runs an ordinary `moe`, which skips the ids of other ranks.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ._checks import FLOATS
+from ._layer import first_order_only
+from ._routing import route
+from ._rows import row_kernels
+
+
+@dataclass(frozen=True)
+class _Exchange:
+    """One call's traffic. `send` and `collect` are linear, and each is the other's transpose."""
+
+    group: dist.ProcessGroup
+    tokens: Tensor  # the token of each row that is sent, sorted by rank
+    rows: Tensor  # (T, ranks): the row in which a token goes to a rank, or -1
+    sent: list[int]  # rows, by rank
+    received: list[int]
+    backend: str | None
+
+    def send(self, values: Tensor) -> Tensor:
+        """From one row for each of this rank's tokens to one for each visiting token."""
+        return self._swap(values.index_select(0, self.tokens), self.sent, self.received)
+
+    def collect(self, values: Tensor) -> Tensor:
+        """From one row for each visiting token to the sum over ranks for each of our own."""
+        returned = self._swap(values.contiguous(), self.received, self.sent)
+        return row_kernels(values.device, self.backend).combine(returned, self.rows, None)
+
+    def _swap(self, values: Tensor, outgoing: list[int], incoming: list[int]) -> Tensor:
+        out = values.new_empty(sum(incoming), values.shape[1])
+        dist.all_to_all_single(out, values, incoming, outgoing, group=self.group)
+        return out
+
+
+class _Transfer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, move: Any, transpose: Any) -> Tensor:
+        ctx.transpose = transpose
+        return move(values)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        first_order_only("moe")
+        return ctx.transpose(grad), None, None
+
+
+def _tracked(values: Tensor, anywhere: bool) -> Tensor:
+    """If any rank needs this gradient, all must join the exchange that carries it."""
+    return values.detach().requires_grad_() if anywhere and not values.requires_grad else values
+
+
+@torch.compiler.disable(reason="expert parallelism reads message sizes on the host")
+def run_across(
+    group: dist.ProcessGroup,
+    run: Callable[[Tensor, Tensor, Tensor, int], Tensor],
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    parameters: Sequence[Any],
+    backend: str | None,
+) -> Tensor:
+    """`moe` over `group`, given ``run(x, local_ids, weights, kept)`` for this rank's experts."""
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group is {group!r}; expected a ProcessGroup that this rank belongs to")
+    ranks, share = group.size(), parameters[0].shape[0]
+    ids = ids.where((ids >= 0) & (ids < ranks * share), -1).int()
+    weights = weights.float()
+    rank_ids = torch.arange(ranks, device=x.device, dtype=torch.int32)
+    choices = (ids[:, :, None] // share == rank_ids).sum(1)  # (T, ranks)
+    cu_seqlens, tokens, rows = route(rank_ids.where(choices > 0, -1), ranks, backend=backend)
+
+    # Besides sizes, each rank tells the others what must agree, so that a mismatch raises on all
+    # of them and leaves none waiting.
+    shared = {
+        "the number of experts in w1": share,
+        "the last dimension of x": x.shape[1],
+        "the last dimension of topk_ids": ids.shape[1],
+        "the dtype of x": FLOATS.index(x.dtype),
+        "whether gradients are enabled": torch.is_grad_enabled(),
+    }
+    trained = any(p is not None and p.requires_grad for p in parameters)
+    facts = tokens.new_tensor([x.requires_grad, weights.requires_grad, trained, *shared.values()])
+    outgoing = torch.column_stack([cu_seqlens.diff(), choices.sum(0), facts.expand(ranks, -1)])
+    incoming = torch.empty_like(outgoing)
+    dist.all_to_all_single(incoming, outgoing, group=group)
+    table = torch.column_stack([outgoing[:, 0], incoming]).T.tolist()  # waits for the device
+    sent, received, kept, need_x, need_weights, need_parameters, *agreed = table
+    for what, values in zip(shared, agreed, strict=True):
+        others = [rank for rank, value in enumerate(values) if value != values[0]]
+        if others:
+            raise ValueError(f"{what} differs between rank 0 and ranks {others}; expected it equal")
+
+    exchange = _Exchange(group, tokens[: sum(sent)], rows, sent, received, backend)
+    x, weights = (
+        _Transfer.apply(_tracked(values, any(needs)), exchange.send, exchange.collect)
+        for values, needs in ((x, need_x), (weights, need_weights))
+    )
+    partial = run(x, exchange.send(ids) - group.rank() * share, weights, sum(kept))
+    return _Transfer.apply(_tracked(partial, any(need_parameters)), exchange.collect, exchange.send)

@@ -1,0 +1,115 @@
+"""`grouped_mm`: PyTorch's grouped matrix product, in terms of `gemm`."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._settings import forced_backend
+from ._checks import FLOATS, INDICES, check_shape, check_tensor
+from ._gemm import gemm
+from ._layer import first_order_only
+from ._modes import autocast
+
+
+def grouped_mm(
+    a: Tensor,
+    b: Tensor,
+    *,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """A differentiable `torch.nn.functional.grouped_mm`, for any sizes and strides.
+
+    ========= ========= ================= =========
+    a         b         `offs` divides    result
+    ========= ========= ================= =========
+    (M, K)    (G, K, N) M                 (M, N)
+    (M, K)    (K, N)    K                 (G, M, N)
+    (G, M, K) (K, N)    N                 (M, N)
+    (G, M, K) (G, K, N) nothing; is None  (G, M, N)
+    ========= ========= ================= =========
+
+    What lies past ``offs[-1]`` is never read, and is zero in the result and the gradients.
+
+    Args:
+        offs: (G,), int32 or int64: where each group ends.
+        bias: (N,), or (G, N) unless `offs` divides N.
+    """
+    a, b, bias = autocast(a, b, bias)
+    _check(a, b, offs, bias)
+    if offs is None:
+        return gemm(a, b, bias=bias, out_dtype=out_dtype, backend=backend)
+    cu_seqlens = F.pad(offs, (1, 0))
+    if b.ndim == 3:
+        return gemm(
+            _by_rows(a), b, bias=bias, out_dtype=out_dtype, cu_seqlens_m=cu_seqlens, backend=backend
+        )
+    if a.ndim == 2:
+        a, b = _by_rows(a.T).T, _by_rows(b)
+        return _GroupedByDepth.apply(a, b, bias, cu_seqlens, out_dtype, forced_backend(backend))
+
+    # Groups of columns are groups of rows of the transposed product.
+    out = gemm(_by_rows(b.T), a.mT, out_dtype=out_dtype, cu_seqlens_m=cu_seqlens, backend=backend)
+    out = out.T.contiguous()
+    if bias is None:
+        return out
+    inside = torch.arange(b.shape[1], device=b.device) < cu_seqlens[-1]
+    return (out + bias.where(inside, 0)).to(out.dtype)
+
+
+def _by_rows(x: Tensor) -> Tensor:
+    """The tuned kernels need groups to divide the strided dimension, and a copy costs less."""
+    return x if x.stride(1) == 1 else x.contiguous()
+
+
+def _check(a: Tensor, b: Tensor, offs: Any, bias: Any) -> None:
+    check_tensor("a", a, FLOATS, ndim=(2, 3))
+    check_tensor("b", b, (a.dtype,), a.device, ndim=(2, 3))
+    if a.ndim == 2 or b.ndim == 2:
+        check_tensor("offs", offs, INDICES, a.device, ndim=1)
+    elif offs is not None:
+        raise ValueError("offs is given; expected None, since a and b both have 3 dimensions")
+    groups, n = (a if a.ndim == 3 else b if b.ndim == 3 else offs).shape[0], b.shape[-1]
+    check_shape("b", b, (groups, a.shape[-1], n)[-b.ndim :])
+    if offs is not None:
+        check_shape("offs", offs, (groups,))
+    if bias is not None:
+        check_tensor("bias", bias, FLOATS, a.device)
+        check_shape("bias", bias, (n,), (n,) if a.ndim > b.ndim else (groups, n))
+
+
+class _GroupedByDepth(torch.autograd.Function):
+    """`gemm` with `cu_seqlens_k`. Its gradients are products with `cu_seqlens_m`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        cu_seqlens: Tensor,
+        out_dtype: torch.dtype | None,
+        backend: str | None,
+    ) -> Tensor:
+        ctx.save_for_backward(a, b, bias, cu_seqlens)
+        ctx.backend = backend
+        return gemm(a, b, bias=bias, out_dtype=out_dtype, cu_seqlens_k=cu_seqlens, backend=backend)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        first_order_only("grouped_mm")
+        a, b, bias, cu_seqlens = ctx.saved_tensors
+        da = db = dbias = None
+        if ctx.needs_input_grad[2]:
+            dbias = grad.sum((0, 1) if bias.ndim == 1 else 1, dtype=torch.float32).to(bias.dtype)
+        grad = grad.to(a.dtype).contiguous()
+        with torch.autocast(grad.device.type, enabled=False):
+            if ctx.needs_input_grad[0]:
+                da = gemm(b, grad.mT, cu_seqlens_m=cu_seqlens, backend=ctx.backend).T
+            if ctx.needs_input_grad[1]:
+                db = gemm(a.T, grad, cu_seqlens_m=cu_seqlens, backend=ctx.backend)
+        return da, db, dbias, None, None, None

@@ -16,7 +16,7 @@ _environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined
 class _Ambient(ModuleType):
     """The current values, in a form that torch.compile can guard on.
 
-    Dynamo cannot trace a ContextVar. It does read a module's attribute without tracing it, and reads
+    Dynamo cannot trace a ContextVar. It does read a module's attribute without tracing, and reads
     it again before each run of the compiled code, so these are properties of a module.
     """
 

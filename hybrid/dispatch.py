@@ -3,6 +3,7 @@
 import warnings
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
+from functools import cache
 from importlib import import_module
 from typing import cast
 
@@ -50,6 +51,7 @@ recording: ContextVar[list[Decision] | None] = ContextVar("hybrid_recording", de
 _warned: set[str] = set()
 
 
+@cache
 def adapter(name: str) -> Backend:
     return cast(Backend, import_module(f"{__package__}.backends.{name}"))
 
@@ -113,9 +115,8 @@ def light_backend(device: torch.device, backend: str | None) -> str:
     name = "torch" if forced == "torch" or not (forced or on_gpu) else "triton"
     if torch.compiler.is_compiling():
         return name
-    if forced and forced != "torch" and not on_gpu:
-        if reason := adapter(forced).unavailable(describe(device)):
-            raise ValueError(f"backend {forced!r} is forced, but cannot run on {device}: {reason}")
+    if forced and not on_gpu and (reason := adapter(forced).unavailable(describe(device))):
+        raise ValueError(f"backend {forced!r} is forced, but cannot run on {device}: {reason}")
     if (decisions := recording.get()) is not None:
         declined = {"cute_sm90": "light ops are Triton kernels"}
         if name == "torch":

@@ -1,4 +1,4 @@
-"""Runs a `Call` on real tensors. All work that depends on metadata alone is done once, in a plan."""
+"""Runs a `Call` on real tensors. Work that depends on metadata alone is done once, in a plan."""
 
 from collections.abc import Callable
 from threading import Lock
@@ -8,19 +8,23 @@ import torch
 from torch import Tensor
 
 from .. import dispatch
-from .._settings import checking_indices
+from .._settings import checking_indices, forced_backend
 from ..backends import Launch
 from ..config import GemmConfig
 from ..device import Device, describe
 from ..problem import Operands, Problem
 from ._call import OPTIONS, TENSORS, WRITTEN, Call, Geometry, Results, check
 from ._checks import check_range
-from ._modes import on_device
+from ._modes import on_device, plain_eager
 from ._overlap import overlap_check
 from ._problem import allow_tf32, make_problem, reads_c
 
 _MAX_PLANS = 4096
 _DEFAULT_CONFIG = GemmConfig()
+_PLAIN_CALL = Call._make([None] * len(Call._fields))._replace(
+    op="gemm", alpha=1.0, beta=1.0, store_preact=True
+)
+_NO_OTHER_OPERANDS = tuple(Operands._field_defaults.values())
 
 
 class _Plan(NamedTuple):
@@ -32,6 +36,33 @@ class _Plan(NamedTuple):
 
 _plans: dict[Any, _Plan] = {}
 _plans_lock = Lock()  # for writers; a lone dict read is atomic
+
+
+def plain_product(a: Any, b: Any, backend: str | None) -> Tensor | None:
+    """``a @ b`` with the least host time, or None if the call must take the general route.
+
+    Small GEMMs are bound by the host, and with no other argument there is no need for a `Call`.
+    """
+    if not plain_eager(a, b) or (dtype := a.dtype) is torch.float32:
+        return None
+    try:
+        key = (
+            backend := forced_backend(backend),
+            a.shape, a.stride(), dtype, a.device, a.data_ptr() & 15,
+            b.shape, b.stride(), b.dtype, b.device, b.data_ptr() & 15,
+        )  # fmt: skip
+    except RuntimeError:  # sparse, say: the general route words the error
+        return None
+    plan = _plans.get(key)
+    if plan is None:
+        call = _PLAIN_CALL._replace(a=a, b=b, backend=backend)
+        plan = _remember(key, _make_plan(call))
+    launch, geometry, gpu, _ = plan
+    if gpu is not None and gpu != torch._C._cuda_getDevice():
+        return None
+    out = a.new_empty(*geometry.product)
+    launch(tuple.__new__(Operands, (a, b, out, *_NO_OTHER_OPERANDS)))
+    return out
 
 
 def execute(call: Call) -> Results:

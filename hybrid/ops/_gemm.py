@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from .._settings import forced_backend
 from ..config import GemmConfig
 from ._call import Call
 from ._checks import FLOATS, check_tensor
+from ._execute import plain_product
 from ._gemm_routes import run
 
 
@@ -65,6 +67,15 @@ def gemm(
         sm_count: how many SMs to use; by default all.
         config: overrides the heuristic's choices.
     """
+    if (
+        not is_compiling()
+        and c is bias is out is out_dtype is sm_count is config is None
+        and cu_seqlens_m is cu_seqlens_k is a_idx is masked_m is group_order is signals is None
+        and type(alpha) is type(beta) is float
+        and alpha == 1.0
+        and (product := plain_product(a, b, backend)) is not None
+    ):
+        return product
     alpha_tensor, alpha = _factor("alpha", alpha)
     beta_tensor, beta = _factor("beta", beta)
     call = Call(
@@ -152,7 +163,7 @@ def gemm_dact(
     sm_count: int | None = None,
     config: GemmConfig | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """A GEMM and an activation's backward in one kernel: ``(dpreact, postact, drow_scale or None)``.
+    """A GEMM fused with an activation's backward: ``(dpreact, postact, drow_scale or None)``.
 
     ``g = alpha * (a @ b)`` is the gradient of ``postact = row_scale[:, None] * act(z)``, where
     ``z = beta * preact``. dpreact is the gradient of z, postact is recomputed, and drow_scale is

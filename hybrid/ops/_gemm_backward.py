@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backends.torch import group_boundaries
-from . import _gemm
+from . import _gemm  # which imports this module, so its names are looked up late
 from ._call import READ, Call
 from ._modes import missing_gradient
 
@@ -47,7 +47,7 @@ def gradients(ctx: Any, *output_grads: Tensor | None) -> list[Tensor | None]:
     # Forward has already settled the dtypes, whether or not backward runs under autocast.
     with torch.autocast(grad.device.type, enabled=False):
         if "a" in ctx.wanted or "b" in ctx.wanted:
-            operand = _as_operand(grad, ctx.operand_dtype)
+            operand = _as_operand(call, grad, ctx.operand_dtype)
         for field, (shape, dtype, column_major, missing) in ctx.wanted.items():
             if missing:
                 results[field] = missing_gradient(missing, grad, shape, dtype)
@@ -62,15 +62,14 @@ def gradients(ctx: Any, *output_grads: Tensor | None) -> list[Tensor | None]:
     return list(results.values())
 
 
-def _as_operand(grad: Tensor, dtype: torch.dtype) -> Tensor:
-    # The gradient of a sum has stride 0, which would lose the tuned path.
-    if grad.ndim > 1 and grad.stride(-1) != 1 and grad.stride(-2) != 1:
-        grad = grad.contiguous()
-    return grad.to(dtype)
+def _as_operand(call: Call, grad: Tensor, dtype: torch.dtype) -> Tensor:
+    """The gradient in a layout that the tuned kernels take. That of a sum has strides of 0."""
+    transposed = call.cu_seqlens_m is None and grad.ndim > 1 and grad.mT.is_contiguous()
+    return (grad if transposed else grad.contiguous()).to(dtype)
 
 
 def _product(call: Call, x: Tensor, y: Tensor, column_major: bool, **options: Any) -> Tensor:
-    """alpha * (x @ y), laid out like the tensor whose gradient it is, so autograd copies nothing."""
+    """alpha * (x @ y), laid out like the tensor that it is the gradient of, to save a copy."""
     if column_major:
         return _product(call, y.mT, x.mT, False, **options).mT
     alpha = call.alpha if call.alpha_tensor is None else call.alpha_tensor
@@ -136,14 +135,15 @@ def _grad_bias(call: Call, grad: Tensor) -> Tensor:
             grad.shape[0] if grad.ndim == 3 else 1, grad.shape[-1]
         )
     ones = grad.new_ones(grad.shape[0], 8).mT  # eight rows keep it 16-byte aligned
-    return _gemm.gemm(
+    sums = _gemm.gemm(
         ones,
-        _as_operand(grad, grad.dtype),
+        grad.contiguous(),
         cu_seqlens_k=call.cu_seqlens_m,
         out_dtype=torch.float32,
         backend=call.backend,
         sm_count=call.sm_count,
-    )[:, 0]
+    )
+    return sums[:, 0]
 
 
 @torch.library.custom_op("hybrid::scatter_rows", mutates_args=())

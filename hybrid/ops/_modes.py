@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def traced(*tensors: Any) -> bool:
@@ -18,12 +19,31 @@ def traced(*tensors: Any) -> bool:
     """
     if is_compiling() or _len_torch_dispatch_stack():
         return True
-    return any(type(t) not in PLAIN_TYPES and isinstance(t, Tensor) for t in tensors)
+    for t in tensors:  # noqa: SIM110 - a generator takes twice as long
+        if t is not None and type(t) not in _PLAIN_TYPES and isinstance(t, Tensor):
+            return True
+    return False
 
 
 def needs_grad(*tensors: Any) -> bool:
-    return torch.is_grad_enabled() and any(
-        isinstance(t, Tensor) and t.requires_grad for t in tensors
+    """Whether autograd must see the call: to record it, or to refuse a forward-mode tangent."""
+    if torch.is_grad_enabled():
+        for t in tensors:
+            if t is not None and isinstance(t, Tensor) and t.requires_grad:
+                return True
+    return forward_ad._current_level >= 0 and any(
+        isinstance(t, Tensor) and forward_ad.unpack_dual(t).tangent is not None for t in tensors
+    )
+
+
+def plain_eager(a: Any, b: Any) -> bool:
+    """Outside torch.compile: whether no other mode in this file concerns these two tensors."""
+    return (
+        type(a) in _PLAIN_TYPES
+        and type(b) in _PLAIN_TYPES
+        and not ((a.requires_grad or b.requires_grad) and torch.is_grad_enabled())
+        and not (_len_torch_dispatch_stack() or _is_any_autocast_enabled())
+        and forward_ad._current_level < 0
     )
 
 

@@ -1,0 +1,1 @@
+"""The commands of ``python -m hybrid``, one in each file."""

@@ -63,3 +63,28 @@ def vector_pointers(
     """The addresses of `index` in one group's vector."""
     base += tl.cast(group, tl.int64) * strides.group_stride
     return base + tl.cast(index, tl.int64) * strides.stride
+
+
+class Rows(NamedTuple):
+    """Some rows of one group's matrix, and which of them exist."""
+
+    group: Any
+    index: Any
+    live: Any
+
+
+@triton.jit
+def load_tile(
+    base: tl.tensor, layout: Layout, rows: Rows, cols: tl.tensor, live: tl.tensor
+) -> tl.tensor:
+    """A tile as fp32, with zeros where a row or a column is not live."""
+    pointers = tile_pointers(base, layout, rows.group, rows.index, cols)
+    return tl.load(pointers, rows.live[:, None] & live[None, :], other=0.0).to(tl.float32)
+
+
+@triton.jit
+def store_tile(
+    base: tl.tensor, layout: Layout, rows: Rows, cols: tl.tensor, live: tl.tensor, tile: tl.tensor
+) -> None:
+    pointers = tile_pointers(base, layout, rows.group, rows.index, cols)
+    tl.store(pointers, tile.to(base.dtype.element_ty), rows.live[:, None] & live[None, :])

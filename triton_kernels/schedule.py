@@ -126,23 +126,20 @@ def _fill_table(
 
 @triton.jit
 def _zero_rows(
-    outputs: tl.tuple, layouts: tl.tuple, span: tl.tuple, part: tl.tensor, parts: tl.tensor
+    out: tl.tensor, layout: Layout, span: tl.tuple, part: tl.tensor, parts: tl.tensor
 ) -> None:
-    """Zeroes every `parts`-th block of a span of rows, in each output."""
+    """Zeroes every `parts`-th block of a span of rows."""
     group, begin, end = span
-    if begin < end:
-        for i in tl.static_range(2):
-            if layouts[i] is not None:
-                across = tl.cdiv(layouts[i].cols, ZERO_COLS)
-                for block in range(part, tl.cdiv(end - begin, ZERO_ROWS) * across, parts):
-                    rows = begin + block // across * ZERO_ROWS + tl.arange(0, ZERO_ROWS)
-                    cols = block % across * ZERO_COLS + tl.arange(0, ZERO_COLS)
-                    mask = (rows < end)[:, None] & (cols < layouts[i].cols)[None, :]
-                    tl.store(tile_pointers(outputs[i], layouts[i], group, rows, cols), 0.0, mask)
+    across = tl.cdiv(layout.cols, ZERO_COLS)
+    for block in range(part, tl.cdiv(end - begin, ZERO_ROWS) * across, parts):
+        rows = begin + block // across * ZERO_ROWS + tl.arange(0, ZERO_ROWS)
+        cols = block % across * ZERO_COLS + tl.arange(0, ZERO_COLS)
+        mask = (rows < end)[:, None] & (cols < layout.cols)[None, :]
+        tl.store(tile_pointers(out, layout, group, rows, cols), 0.0, mask)
 
 
 @triton.jit
-def _zero_outside(outputs: tl.tuple, layouts: tl.tuple, extents: tl.tensor, groups: Groups) -> None:
+def _zero_outside(out: tl.tensor, layout: Layout, extents: tl.tensor, groups: Groups) -> None:
     worker, workers = tl.program_id(0) - 1, tl.num_programs(0) - 1
     if groups.cumulative:
         begin = _extent(extents, groups, 0, True)
@@ -150,15 +147,15 @@ def _zero_outside(outputs: tl.tuple, layouts: tl.tuple, extents: tl.tensor, grou
         for first in range(0, groups.total + 1, SLOTS):
             index = first + tl.arange(0, SLOTS)
             end = tl.maximum(end, tl.max(_extent(extents, groups, index, index <= groups.total)))
-        _zero_rows(outputs, layouts, (0, 0, begin), worker, workers)
-        _zero_rows(outputs, layouts, (0, end, groups.limit), worker, workers)
+        _zero_rows(out, layout, (0, 0, begin), worker, workers)
+        _zero_rows(out, layout, (0, end, groups.limit), worker, workers)
     else:
         # Workers are dealt out to groups, so that each waits for as few lengths as possible.
         parts = tl.maximum(workers // tl.maximum(groups.total, 1), 1)
         for item in range(worker, groups.total * parts, workers):
             group = item // parts
             span = (group, _extent(extents, groups, group, True), groups.limit)
-            _zero_rows(outputs, layouts, span, item % parts, parts)
+            _zero_rows(out, layout, span, item % parts, parts)
 
 
 @triton.jit
@@ -178,5 +175,8 @@ def schedule_kernel(
         gdc_launch_dependents()
     if tl.program_id(0) == 0:
         _fill_table(table, extents, order, signals, groups)
-    elif out_layout is not None or postact_layout is not None:
-        _zero_outside((out, postact), (out_layout, postact_layout), extents, groups)
+    else:
+        if out_layout is not None:
+            _zero_outside(out, out_layout, extents, groups)
+        if postact_layout is not None:
+            _zero_outside(postact, postact_layout, extents, groups)

@@ -1,0 +1,211 @@
+"""The Triton backend: every `Problem`, on every GPU that Triton supports."""
+
+from collections.abc import Callable
+from typing import cast
+
+import torch
+from triton import cdiv
+
+from ..config import GemmConfig
+from ..device import Device
+from ..problem import Epilogue, Grouping, Operands, Problem
+from ..triton_kernels.gemm.epilogue import Terms
+from ..triton_kernels.gemm.kernel import gemm_kernel
+from ..triton_kernels.gemm.load import Factors
+from ..triton_kernels.gemm.tiles import Tiling
+from ..triton_kernels.gemm.variant import Variant
+from ..triton_kernels.interpreter import INTERPRETED
+from ..triton_kernels.launch import Launcher, multiple
+from ..triton_kernels.layout import Layout, matrix_layout
+from . import Launch
+from .schedule import plan_schedule
+from .triton_activations import ACTIVATIONS
+from .triton_configs import Tile, candidate_tiles, configure, has_ragged_rows, resources
+from .triton_layouts import aligned_matrices, layout_of, strides_of
+
+__all__ = ["configure", "decline", "plan", "plan_finish", "unavailable"]
+
+_TILE_SIDES = (16, 32, 64, 128, 256)
+_MAX_EXTENT = 2**31 - 2**16  # indices are int32, and a tile may overhang the end
+_FINISH_TILE = Tile(16, 64, 16)  # small, since split-K serves small results
+_SUBTILE_REGISTERS = 32  # accumulator values per thread
+
+# Takes the operands, the schedule table and the split-K partials.
+_Pass = Callable[[Operands, torch.Tensor | None, torch.Tensor | None], None]
+
+
+def unavailable(device: Device) -> str | None:
+    if device.kind == "cpu" and not INTERPRETED:
+        return "it needs a GPU, or TRITON_INTERPRET=1"
+    return None
+
+
+def decline(problem: Problem, device: Device, wanted: GemmConfig) -> str | None:
+    if max(problem.m, 2 * problem.n, problem.k) > _MAX_EXTENT:
+        return f"M and K must be at most {_MAX_EXTENT}, and N at most half of that"
+    for name in ("tile_m", "tile_n", "tile_k"):
+        if getattr(wanted, name) not in (None, *_TILE_SIDES):
+            return f"{name} is {getattr(wanted, name)}; expected one of {_TILE_SIDES}"
+    if wanted.tile_m == wanted.tile_n == 256:
+        return "a 256 x 256 accumulator does not fit in registers"
+    if not candidate_tiles(problem, device, wanted):
+        return f"that tile does not fit in {device.shared_memory} bytes of shared memory"
+    return None
+
+
+def plan(problem: Problem, device: Device, config: GemmConfig) -> Launch:
+    tile = Tile(*cast(tuple[int, int, int], (config.tile_m, config.tile_n, config.tile_k)))
+    splits = config.split_k or 1
+    scheduled = problem.grouping is not Grouping.BATCH or problem.group_order is not None
+    schedule = plan_schedule(problem, tile.m) if scheduled and problem.groups else None
+    warps, stages, resident = resources(problem, device, tile)
+    programs = None
+    if config.persistent:
+        # A GPU spreads CTAs out before it doubles them up, so only `sm_count` CTAs leave SMs free.
+        programs = problem.sm_count * (resident if problem.sm_count >= device.sm_count else 1)
+    has_tf32 = device.capability >= (8, 0) if device.kind == "cuda" else device.capability == (9, 4)
+    tf32 = problem.allow_tf32 and problem.a.dtype == torch.float32 and has_tf32
+
+    variant = _variant(problem, tile, warps, tf32=tf32, finishes=splits == 1)
+    passes = [_plan_pass(problem, variant, config, programs, warps, stages)]
+    if splits > 1:
+        # The table counts rows in tiles of the first pass.
+        small = _FINISH_TILE._replace(m=tile.m) if has_ragged_rows(problem) else _FINISH_TILE
+        finish = _variant(problem, small, multiplies=False)
+        passes.append(_plan_pass(problem, finish, config, programs))
+    partial_shape = (splits, _matrices(problem), problem.m, problem.n)
+
+    def launch(operands: Operands) -> None:
+        table = schedule(operands) if schedule else None
+        partials = operands.a.new_empty(partial_shape, dtype=torch.float32) if splits > 1 else None
+        for run in passes:
+            run(operands, table, partials)
+
+    return launch
+
+
+def plan_finish(problem: Problem) -> Callable[[Operands, torch.Tensor], None]:
+    """Split-K's second launch, for a batch: sums partials in order and applies the epilogue.
+
+    The partials are a fresh, contiguous fp32 (splits, groups, m, n) tensor of unscaled products.
+    """
+    variant = _variant(problem, _FINISH_TILE, multiplies=False)
+    passes: dict[int, _Pass] = {}
+
+    def finish(operands: Operands, partials: torch.Tensor) -> None:
+        splits = partials.shape[0]
+        if splits not in passes:
+            passes[splits] = _plan_pass(problem, variant, GemmConfig(split_k=splits))
+        passes[splits](operands, None, partials)
+
+    return finish
+
+
+def _matrices(problem: Problem) -> int:
+    """How many (m, n) matrices the result has."""
+    return 1 if problem.grouping is Grouping.VARLEN_M else problem.groups
+
+
+def _variant(problem: Problem, tile: Tile, warps: int = 4, **flags: bool) -> Variant:
+    gated, backward = problem.activation.gated, problem.epilogue is Epilogue.DACT
+    subtile_n = _SUBTILE_REGISTERS * 32 * warps // tile.m // (2 if gated and backward else 1)
+    return Variant(
+        *tile,
+        subtile_n=min(max(subtile_n, 32), tile.n),
+        ragged_m=has_ragged_rows(problem),
+        ragged_k=problem.grouping is Grouping.VARLEN_K,
+        symmetric=problem.symmetric,
+        backward=backward,
+        gated=gated,
+        interleave=problem.gate_interleave if gated else None,
+        **flags,
+    )
+
+
+def _tiling(problem: Problem, variant: Variant, config: GemmConfig) -> Tiling:
+    units = problem.n // 2 if variant.paired else problem.n
+    tiles_m, tiles_n = cdiv(problem.m, variant.tile_m), cdiv(units, variant.tile_units)
+    if problem.symmetric:  # the lower triangle of squares, folded into a rectangle
+        side = cdiv(problem.m, variant.square)
+        tiles_m = (side | 1) * (variant.square // variant.tile_m)
+        tiles_n = cdiv(side, 2) * (variant.square // variant.tile_n)
+    # Vectors run along M only in a column-major matrix, or in the mirror image of a result.
+    matrices = (problem.a, problem.c, problem.out, problem.postact)
+    along_m = problem.symmetric or any(x and x.col_stride != 1 for x in matrices)
+    return Tiling(
+        groups=problem.groups,
+        m=multiple(problem.m, 8) if along_m and not variant.ragged_m else problem.m,
+        k=problem.k,
+        units=multiple(units, 8),
+        tiles_m=tiles_m,
+        tiles_n=tiles_n,
+        along_n=int(config.raster != "m"),
+        swizzle=config.swizzle or 1,
+        splits=config.split_k or 1,
+        sm_count=problem.sm_count,
+    )
+
+
+def _term_layouts(problem: Problem, row_sums: Layout | None) -> Terms:
+    return Terms(
+        *map(layout_of, (problem.out, problem.postact, problem.c)),
+        *map(strides_of, (problem.bias, problem.alpha, problem.beta, problem.row_scale)),
+        *map(strides_of, (problem.amax, problem.signals)),
+        row_sums,
+    )
+
+
+def _plan_pass(
+    problem: Problem,
+    variant: Variant,
+    config: GemmConfig,
+    programs: int | None = None,
+    warps: int = 4,
+    stages: int = 1,
+) -> _Pass:
+    """One launch, which runs the mainloop, the epilogue or both, on at most `programs` CTAs."""
+    m, n, matrices = problem.m, problem.n, _matrices(problem)
+    multiplies, finishes = variant.multiplies, variant.finishes
+    shared = problem.grouping is Grouping.VARLEN_M  # all groups write to one matrix
+    tiling = _tiling(problem, variant, config)
+    row_tiles = problem.groups * tiling.tiles_m
+    if shared:
+        row_tiles = min(row_tiles, tiling.tiles_m + problem.groups)
+    work = row_tiles * tiling.tiles_n * (1 if finishes else tiling.splits)
+
+    sums_rows = finishes and variant.backward and problem.row_scale is not None
+    row_sums = Layout(tiling.tiles_n, m, 0 if shared else m, matrices * m, 1) if sums_rows else None
+    allocate = torch.zeros if variant.ragged_m else torch.empty
+    split = not (multiplies and finishes)
+    launch = Launcher(
+        gemm_kernel,
+        (min(work, programs or work),),
+        Factors(layout_of(problem.a), layout_of(problem.b), strides_of(problem.a_idx))
+        if multiplies
+        else None,
+        _term_layouts(problem, row_sums) if finishes else None,
+        matrix_layout(m, n, 0 if shared else m * n, n, 1, itemsize=4) if split else None,
+        multiple(matrices * m * n, 4 if n % 4 == 0 else 1) if split else None,
+        tiling,
+        variant,
+        ACTIVATIONS[problem.activation.name] if finishes else None,
+        aligned={"partials", *aligned_matrices(problem)},
+        num_warps=warps,
+        num_stages=stages,
+    )
+
+    def run(o: Operands, table: torch.Tensor | None, partials: torch.Tensor | None) -> None:
+        sums = None
+        if sums_rows:
+            sums = allocate(tiling.tiles_n, matrices * m, dtype=torch.float32, device=o.a.device)
+        terms = (o.out, o.postact, o.c, o.bias, o.alpha, o.beta, o.row_scale, o.amax, o.signals)
+        launch(
+            Factors(o.a, o.b, o.a_idx) if multiplies else None,
+            Terms(*terms, sums) if finishes else None,
+            table,
+            partials,
+        )
+        if sums is not None and o.drow_scale is not None:
+            torch.sum(sums, 0, out=o.drow_scale.view(-1))
+
+    return run

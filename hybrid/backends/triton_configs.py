@@ -1,0 +1,170 @@
+"""The Triton GEMM's heuristic: list the tiles that fit, estimate the time of each, take the best."""
+
+import dataclasses
+from typing import NamedTuple
+
+from triton import cdiv
+
+from ..config import GemmConfig
+from ..device import Device
+from ..problem import Epilogue, Grouping, Matrix, Problem
+from ..triton_kernels.launch import VECTOR_BYTES
+
+# (tile_m, tile_n, tile_k) for 16-bit operands that load 16 bytes at a time.
+_TILES = (
+    (128, 256, 64),
+    (128, 128, 64),
+    (64, 128, 64),
+    (64, 64, 64),
+    (32, 128, 128),
+    (16, 128, 128),
+)
+# Loads of single elements, and fp32 operands, pass through registers and need room there.
+_LEAN_TILES = ((128, 128, 32), (64, 64, 32), (16, 64, 64))
+_SPLITS = (1, 2, 4, 8, 16, 32)
+_MIN_SLICE = 512  # of K
+_BAND = 2048  # rows or columns in one band of the raster
+_RESERVED_BYTES = 4 << 10  # of shared memory, for indices and barriers
+_INTERPRETER_SHARED_MEMORY = 96 << 10
+
+# Costs, in the time that an SM takes for one multiply-add.
+_LOAD_COST = 80  # of one operand element
+_PARTIAL_COST = 1000  # of writing and reading one element of a split-K partial
+_LAUNCH_COST = 20e6
+
+
+class Tile(NamedTuple):
+    m: int
+    n: int
+    k: int
+
+
+class Resources(NamedTuple):
+    """How a CTA runs a tile."""
+
+    warps: int
+    stages: int  # 0 if the tile does not fit in shared memory
+    resident: int  # CTAs per SM
+
+
+def _vectorised(matrix: Matrix, ragged_rows: bool, ragged_cols: bool) -> bool:
+    if matrix.col_stride == 1:
+        ragged, extent, stride = ragged_cols, matrix.cols, matrix.row_stride
+    else:
+        ragged, extent, stride = (
+            ragged_rows or matrix.row_stride != 1,
+            matrix.rows,
+            matrix.col_stride,
+        )
+    width = VECTOR_BYTES // matrix.dtype.itemsize
+    steps = (extent, stride, matrix.group_stride)
+    return matrix.aligned and not ragged and not any(step % width for step in steps)
+
+
+def has_ragged_rows(problem: Problem) -> bool:
+    return problem.grouping in (Grouping.VARLEN_M, Grouping.MASKED)
+
+
+def _is_lean(problem: Problem) -> bool:
+    ragged_k = problem.grouping is Grouping.VARLEN_K
+    return not (
+        problem.a.dtype.itemsize == 2
+        and _vectorised(problem.a, has_ragged_rows(problem), ragged_k)
+        and _vectorised(problem.b, ragged_k, False)
+    )
+
+
+def _has_wide_stores(problem: Problem) -> bool:
+    matrices = (problem.out, problem.postact, problem.c)
+    return all(_vectorised(x, has_ragged_rows(problem), False) for x in matrices if x)
+
+
+def resources(problem: Problem, device: Device, tile: Tile) -> Resources:
+    shared_memory = (device.shared_memory or _INTERPRETER_SHARED_MEMORY) - _RESERVED_BYTES
+    stage_bytes = (tile.m + tile.n) * tile.k * problem.a.dtype.itemsize
+    # Asynchronous MMAs read shared memory themselves; otherwise one stage is in registers.
+    asynchronous = device.kind == "cuda" and device.capability[0] in (9, 10, 11) and tile.m >= 64
+    in_registers = 0 if asynchronous else 1
+
+    def stages_within(budget: int) -> int:
+        buffers = budget // stage_bytes
+        return buffers and min(buffers + in_registers, 2 if device.kind == "hip" else 4)
+
+    # Two CTAs of four warps hide each other's epilogues, if their registers and buffers fit.
+    crowded = (
+        _is_lean(problem) or not _has_wide_stores(problem) or problem.epilogue is Epilogue.DACT
+    )
+    area = tile.m * tile.n
+    if area <= (64 if crowded else 128) * 128 and stages_within(shared_memory // 2) >= 3:
+        warps, stages, resident = 4, stages_within(shared_memory // 2), 2
+    else:
+        warps, stages, resident = 8 if area >= 128 * 128 else 4, stages_within(shared_memory), 1
+    if problem.grouping is Grouping.VARLEN_K and problem.a_idx and stages > 2:
+        stages = 2 * stages - 1  # Triton spends half of them on loading the indices
+    return Resources(warps, stages, resident)
+
+
+def _expected_row_tiles(problem: Problem, tile_m: int) -> float:
+    """Of all groups together. Ragged lengths are on the device, so this is a guess."""
+    if problem.grouping is Grouping.VARLEN_M:
+        used = min(problem.groups, problem.m)
+        return max(used, problem.m / tile_m + (used - 1) / 2)
+    rows = cdiv(problem.m, 2) if problem.grouping is Grouping.MASKED else problem.m
+    tiles = cdiv(rows, tile_m)
+    return problem.groups * ((tiles + 1) / 2 if problem.symmetric else tiles)
+
+
+def _depth(problem: Problem) -> int:
+    return (
+        problem.k // max(problem.groups, 1) if problem.grouping is Grouping.VARLEN_K else problem.k
+    )
+
+
+def _cost(problem: Problem, device: Device, tile: Tile, splits: int) -> float:
+    tiles = _expected_row_tiles(problem, tile.m) * cdiv(problem.n, tile.n)
+    waves = -(-tiles * splits // problem.sm_count)
+    # Filling the pipeline and the epilogue cost as much as this depth of K.
+    overhead = 96 if resources(problem, device, tile).resident > 1 else 256
+    step = tile.m * tile.n + _LOAD_COST * (tile.m + tile.n)
+    cost = waves * (_depth(problem) / splits + overhead) * step
+    if splits > 1:
+        cost += _LAUNCH_COST + _PARTIAL_COST * tiles * splits * tile.m * tile.n / problem.sm_count
+    return cost
+
+
+def candidate_tiles(problem: Problem, device: Device, wanted: GemmConfig) -> list[Tile]:
+    """The heuristic's tiles, with the sides that the caller fixed, that fit in shared memory."""
+    tiles = _LEAN_TILES if _is_lean(problem) else _TILES
+    roomy = device.shared_memory >= 160 << 10 and _has_wide_stores(problem)
+    if not roomy or problem.epilogue is Epilogue.DACT:
+        tiles = tuple(tile for tile in tiles if tile[1] <= 128)
+    fixed = (Tile(wanted.tile_m or m, wanted.tile_n or n, wanted.tile_k or k) for m, n, k in tiles)
+    return [tile for tile in fixed if resources(problem, device, tile).stages]
+
+
+def configure(problem: Problem, device: Device, wanted: GemmConfig) -> GemmConfig:
+    """`wanted`, completed. Clusters, ping-pong and dynamic scheduling are hints that go unused."""
+    ragged = has_ragged_rows(problem)
+    most = 1 if ragged else max(_depth(problem) // _MIN_SLICE, 1)
+    splits = [wanted.split_k] if wanted.split_k else [s for s in _SPLITS if s <= most]
+    tile, split_k = min(
+        ((tile, s) for s in splits for tile in candidate_tiles(problem, device, wanted)),
+        key=lambda choice: _cost(problem, device, *choice),
+    )
+    raster = wanted.raster or ("n" if ragged or problem.n <= problem.m else "m")
+    # With one CTA per tile, ragged rows need a CTA for every tile that might exist.
+    persistent = ragged if wanted.persistent is None else wanted.persistent
+    return dataclasses.replace(
+        wanted,
+        tile_m=tile.m,
+        tile_n=tile.n,
+        tile_k=tile.k,
+        cluster_m=1,
+        cluster_n=1,
+        pingpong=False,
+        persistent=persistent or problem.sm_count < device.sm_count,
+        dynamic=False,
+        raster=raster,
+        swizzle=wanted.swizzle or max(_BAND // (tile.m if raster == "n" else tile.n), 1),
+        split_k=split_k,
+    )

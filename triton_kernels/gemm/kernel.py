@@ -1,0 +1,90 @@
+"""The GEMM kernel: each program loops over tiles, computes each one and finishes it.
+
+Split-K launches it twice. The first variant only multiplies, and stores each slice's product in
+`partials`, which is fp32 (splits, groups, m, n). The second sums those in order and finishes them.
+"""
+
+import triton
+import triton.language as tl
+
+from ..layout import Layout, Rows, load_tile, store_tile, vector_pointers
+from .epilogue import Terms, epilogue
+from .load import Factors, load_a, load_b, open_a, open_b
+from .tiles import Tile, Tiling, accumulator_columns, count_tiles, locate, signal_if_last
+
+
+@triton.jit
+def _zeros(ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tensor:
+    return tl.zeros((ROWS, COLS), tl.float32)
+
+
+@triton.jit
+def _mainloop(
+    factors: Factors,
+    layouts: Factors,
+    rows: Rows,
+    columns: tl.tuple,
+    k_begin: tl.tensor,
+    k_end: tl.tensor,
+    V: tl.constexpr,
+) -> tl.tensor:
+    a = open_a(factors, layouts, rows, V)
+    b = open_b(factors, layouts, rows.group, columns[0], columns[1], V)
+    acc = _zeros(V.tile_m, V.tile_n)
+    for k in range(k_begin, k_end, V.tile_k):
+        a_tile = load_a(a, factors, layouts, k, k_end, V)
+        b_tile = load_b(b, layouts.b, k, k_end, V)
+        acc = tl.dot(a_tile, b_tile, acc, input_precision="tf32" if V.tf32 else "ieee")
+    return acc
+
+
+@triton.jit
+def _slice_of_k(tile: Tile, split: tl.tensor, splits: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    depth = tl.cdiv(tl.cdiv(tile.k_end - tile.k_begin, V.tile_k), splits) * V.tile_k
+    begin = tile.k_begin + split * depth
+    return begin, tl.minimum(begin + depth, tile.k_end)
+
+
+@triton.jit
+def gemm_kernel(
+    factors: Factors,
+    terms: Terms,
+    table: tl.tensor,
+    partials: tl.tensor,
+    factor_layouts: Factors,
+    term_layouts: Terms,
+    partial_layout: Layout,
+    split_stride: tl.tensor,
+    tiling: Tiling,
+    V: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    tiles = count_tiles(table, tiling, V)
+    work = tiles if V.finishes else tiles * tiling.splits
+    # Whatever is hoisted out of this loop takes registers from the mainloop.
+    for item in tl.range(tl.program_id(0), work, tl.num_programs(0), disable_licm=True):
+        tile = locate(item if V.finishes else item % tiles, table, tiling, V)
+        row = tile.row + tl.arange(0, V.tile_m)
+        rows = Rows(tile.group, row, row < tile.row_end)
+        cols, live = accumulator_columns(tile, tiling, V)
+
+        if not V.finishes:
+            split = item // tiles
+            k_begin, k_end = _slice_of_k(tile, split, tiling.splits, V)
+            acc = _mainloop(factors, factor_layouts, rows, (cols, live), k_begin, k_end, V)
+            partial = partials + split.to(tl.int64) * split_stride
+            store_tile(partial, partial_layout, rows, cols, live, acc)
+        else:
+            if not V.multiplies:
+                acc = _zeros(V.tile_m, V.tile_n)
+                for split in tl.range(tiling.splits, loop_unroll_factor=4):
+                    partial = partials + tl.cast(split, tl.int64) * split_stride
+                    acc += load_tile(partial, partial_layout, rows, cols, live)
+            else:
+                acc = _mainloop(
+                    factors, factor_layouts, rows, (cols, live), tile.k_begin, tile.k_end, V
+                )
+            epilogue(acc, terms, term_layouts, tile, rows, tiling, V, ACTIVATION)
+            if term_layouts.signals is not None:
+                signal = vector_pointers(terms.signals, term_layouts.signals, 0, tile.group)
+                signal_if_last(signal, table, tile, tiling)

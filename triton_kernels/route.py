@@ -1,0 +1,132 @@
+"""A prefix sum of lengths, and a stable sort of the router's choices by expert.
+
+Choices are numbered token by token. One whose id names no expert gets the key `experts`, and so
+sorts last. A few choices are sorted in one launch, by comparing all pairs. Many take a counting
+sort: rank each choice within its span, sum the counts over spans and then experts, and place.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+INT32_MAX = tl.constexpr(2**31 - 1)
+SCAN = tl.constexpr(1024)  # values per step of a prefix sum
+CHUNK = tl.constexpr(128)  # choices compared at a time
+QUERIES = tl.constexpr(32)  # per program of the one-launch sort
+SPANS = tl.constexpr(256)  # at most, which bounds the table of counts
+EXPERTS = tl.constexpr(8)  # per program of the sum over spans
+PLACED = tl.constexpr(512)  # per program of the last launch
+
+
+class Choices(NamedTuple):
+    total: Any
+    per_token: Any
+    token_stride: Any
+    choice_stride: Any
+    experts: Any
+
+
+@triton.jit
+def cu_seqlens_kernel(
+    lengths: tl.tensor, offsets: tl.tensor, groups: tl.tensor, stride: tl.tensor
+) -> None:
+    tl.store(offsets, 0)
+    before = tl.zeros((), tl.int64)
+    for first in range(0, groups, SCAN):
+        group = first + tl.arange(0, SCAN)
+        length = tl.load(lengths + group.to(tl.int64) * stride, group < groups, other=0)
+        length = tl.minimum(tl.maximum(length, 0), INT32_MAX).to(tl.int64)
+        end = tl.minimum(before + tl.cumsum(length, 0), INT32_MAX)
+        tl.store(offsets + 1 + group, end.to(tl.int32), group < groups)
+        before += tl.sum(length)
+
+
+@triton.jit
+def _keys(ids: tl.tensor, choices: Choices, index: tl.tensor) -> tl.tensor:
+    ids += (index // choices.per_token).to(tl.int64) * choices.token_stride
+    ids += (index % choices.per_token).to(tl.int64) * choices.choice_stride
+    live = index < choices.total
+    expert = tl.load(ids, live, other=0)
+    known = live & (expert >= 0) & (expert < choices.experts)
+    return tl.where(known, expert, choices.experts).to(tl.int32)
+
+
+@triton.jit
+def route_few_kernel(
+    ids: tl.tensor, offsets: tl.tensor, a_idx: tl.tensor, rows: tl.tensor, choices: Choices
+) -> None:
+    """Counts the choices that sort before each choice, and before each expert's first."""
+    query = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
+    is_choice = query < choices.total
+    key = tl.where(is_choice, _keys(ids, choices, query), query - choices.total)
+    tie_break = tl.where(is_choice, query, 0)
+    before = tl.zeros((CHUNK, QUERIES), tl.int32)
+    for first in range(0, choices.total, CHUNK):
+        index = first + tl.arange(0, CHUNK)
+        earlier = (index[:, None] < tie_break[None, :]).to(tl.int32)
+        before += (_keys(ids, choices, index)[:, None] < key[None, :] + earlier).to(tl.int32)
+    row = tl.sum(before, 0)
+    routed = key < choices.experts
+    tl.store(rows + query, tl.where(routed, row, -1), is_choice)
+    tl.store(a_idx + row, tl.where(routed, query // choices.per_token, -1), is_choice)
+    tl.store(offsets + key, row, ~is_choice & (key <= choices.experts))
+
+
+@triton.jit
+def rank_kernel(
+    ids: tl.tensor, counts: tl.tensor, ranks: tl.tensor, choices: Choices, span: tl.tensor
+) -> None:
+    """Counts one span's choices of each expert, and ranks each among those of its expert."""
+    counts += tl.program_id(0).to(tl.int64) * choices.experts
+    lanes = tl.arange(0, CHUNK)
+    for first in range(0, choices.experts, CHUNK):
+        tl.store(counts + first + lanes, 0, first + lanes < choices.experts)
+    begin = tl.program_id(0) * span
+    for first in range(begin, begin + tl.minimum(span, choices.total - begin), CHUNK):
+        key = _keys(ids, choices, first + lanes)
+        routed = key < choices.experts
+        # One sum counts the equal keys before each lane, and, in higher bits, the rest of them.
+        weight = tl.where(lanes[:, None] < lanes[None, :], 1, CHUNK)
+        equal = tl.sum(tl.where(key[:, None] == key[None, :], weight, 0), 0)
+        tl.debug_barrier()  # the last stores of counts, before these loads
+        rank = tl.load(counts + key, routed, other=0) + equal % CHUNK
+        tl.store(ranks + first + lanes, rank, routed)
+        tl.debug_barrier()  # those loads, before each expert's last choice updates its count
+        tl.store(counts + key, rank + 1, routed & (equal // CHUNK == 1))
+
+
+@triton.jit
+def sum_spans_kernel(
+    counts: tl.tensor, totals: tl.tensor, spans: tl.tensor, experts: tl.tensor
+) -> None:
+    """Replaces each count by the sum of those in earlier spans."""
+    expert = tl.program_id(0) * EXPERTS + tl.arange(0, EXPERTS)
+    span = tl.arange(0, SPANS)
+    counts += span.to(tl.int64)[:, None] * experts + expert[None, :]
+    live = (span < spans)[:, None] & (expert < experts)[None, :]
+    count = tl.load(counts, live, other=0)
+    tl.store(totals + expert, tl.sum(count, 0), expert < experts)
+    tl.store(counts, tl.cumsum(count, 0) - count, live)
+
+
+@triton.jit
+def place_kernel(
+    ids: tl.tensor,
+    counts: tl.tensor,
+    offsets: tl.tensor,
+    a_idx: tl.tensor,
+    rows: tl.tensor,
+    choices: Choices,
+    span: tl.tensor,
+) -> None:
+    """Turns the ranks in `rows` into sorted rows, and inverts them into `a_idx`."""
+    index = tl.program_id(0) * PLACED + tl.arange(0, PLACED)
+    key = _keys(ids, choices, index)
+    routed = key < choices.experts
+    row = tl.load(offsets + key, routed) + tl.load(rows + index, routed)
+    row += tl.load(counts + (index // span).to(tl.int64) * choices.experts + key, routed)
+    live = index < choices.total
+    tl.store(rows + index, tl.where(routed, row, -1), live)
+    tl.store(a_idx + row, index // choices.per_token, routed)
+    tl.store(a_idx + index, -1, live & (index >= tl.load(offsets + choices.experts)))

@@ -1,12 +1,13 @@
 """Moves values between tokens and the expert-sorted rows of a mixture of experts.
 
-``rows`` is (T, k): the sorted row of each of a token's choices, or -1 for a skipped one. It and
-`weights` are contiguous, and `y` is a fresh allocation. Every output element is summed by one
-program in a fixed order, so results are deterministic. Each public function is documented at its
-twin in ``hybrid.backends.torch_rows``.
+``rows`` is (T, k): the sorted row of each of a token's choices, or -1 for a skipped one. It,
+`weights` and `y` are contiguous. Every output element is summed by one program in a fixed order,
+so results are deterministic. Each public function is documented at its twin in
+``hybrid.backends.torch_rows``.
 """
 
 from functools import lru_cache
+from typing import Any
 
 import torch
 import triton
@@ -14,9 +15,43 @@ import triton.language as tl
 
 from .launch import VECTOR_BYTES, Launcher, multiple
 
+_CHOICES = 512  # per program, in the kernels that move one number for each choice
+
+
+@lru_cache(1024)
+def _launcher(
+    kernel: Any, programs: int, trailing: Any, warps: int, kinds: Any, device: int
+) -> Launcher:
+    names = zip(kernel.arg_names, kinds, strict=False)
+    aligned = {name for name, kind in names if kind and kind[1]}
+    return Launcher(kernel, (programs,), *trailing, aligned=aligned, num_warps=warps)
+
+
+def _launch(kernel: Any, programs: int, tensors: Any, *trailing: int, warps: int = 4) -> None:
+    kinds = tuple(
+        [t if t is None else (t.dtype, t.data_ptr() % VECTOR_BYTES == 0) for t in tensors]
+    )
+    device = tensors[0].get_device()
+    with torch.cuda.device(device):
+        _launcher(kernel, programs, trailing, warps, kinds, device)(*tensors)
+
+
+def _width(x: torch.Tensor) -> int:
+    """The length of a row, marked if that allows whole vectors to be loaded."""
+    return multiple(x.shape[1], VECTOR_BYTES // x.itemsize)
+
 
 @triton.jit
-def _combine(y, rows, weights, out, top_k, width, BLOCK: tl.constexpr, UNROLL: tl.constexpr):
+def _combine(
+    y: tl.tensor,
+    rows: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    top_k: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> None:
     blocks = tl.cdiv(width, BLOCK)
     token = (tl.program_id(0) // blocks).to(tl.int64)
     cols = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
@@ -34,34 +69,19 @@ def _combine(y, rows, weights, out, top_k, width, BLOCK: tl.constexpr, UNROLL: t
     tl.store(out + token * width + cols, total, cols < width)
 
 
-@lru_cache(maxsize=1024)
-def _combine_launcher(
-    tokens: int,
-    top_k: int,
-    width: int,
-    dtype: torch.dtype,
-    weights_dtype: torch.dtype | None,
-    device: torch.device,
-) -> Launcher:
-    """Decoding is short of host time, so this kernel alone has its launches prepared."""
-    block, unroll = 1024, 4
-    grid = (tokens * triton.cdiv(width, block),)
-    width = multiple(width, VECTOR_BYTES // dtype.itemsize)
-    return Launcher(_combine, grid, top_k, width, block, unroll, aligned={"y", "out"}, num_warps=4)
-
-
 def combine(y: torch.Tensor, rows: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
     (tokens, top_k), width = rows.shape, y.shape[1]
     out = y.new_empty(tokens, width)
-    weights_dtype = None if weights is None else weights.dtype
-    launch = _combine_launcher(tokens, top_k, width, y.dtype, weights_dtype, y.device)
-    with torch.cuda.device_of(y):
-        launch(y, rows, weights, out)
+    block, unroll = 1024, 4
+    programs = tokens * -(-width // block)
+    _launch(_combine, programs, (y, rows, weights, out), top_k, _width(y), block, unroll)
     return out
 
 
-@triton.jit(do_not_specialize=["choices"])
-def _sort_weights(weights, rows, out, choices, BLOCK: tl.constexpr):
+@triton.jit
+def _sort_weights(
+    weights: tl.tensor, rows: tl.tensor, out: tl.tensor, choices: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     choice = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row = tl.load(rows + choice, choice < choices, other=-1)
     tl.store(out + row, tl.load(weights + choice, row >= 0), row >= 0)
@@ -69,16 +89,15 @@ def _sort_weights(weights, rows, out, choices, BLOCK: tl.constexpr):
 
 def sort_weights(weights: torch.Tensor, rows: torch.Tensor, count: int) -> torch.Tensor:
     out = weights.new_empty(count, dtype=torch.float32)
-    block = 512
-    with torch.cuda.device_of(weights):
-        _sort_weights[(triton.cdiv(rows.numel(), block),)](
-            weights, rows, out, rows.numel(), BLOCK=block
-        )
+    programs = triton.cdiv(rows.numel(), _CHOICES)
+    _launch(_sort_weights, programs, (weights, rows, out), rows.numel(), _CHOICES)
     return out
 
 
-@triton.jit(do_not_specialize=["choices"])
-def _unsort(values, rows, out, choices, BLOCK: tl.constexpr):
+@triton.jit
+def _unsort(
+    values: tl.tensor, rows: tl.tensor, out: tl.tensor, choices: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     choice = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row = tl.load(rows + choice, choice < choices, other=-1)
     tl.store(out + choice, tl.load(values + row, row >= 0, other=0.0), choice < choices)
@@ -86,14 +105,22 @@ def _unsort(values, rows, out, choices, BLOCK: tl.constexpr):
 
 def unsort(values: torch.Tensor, rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     out = values.new_empty(rows.shape, dtype=dtype)
-    block = 512
-    with torch.cuda.device_of(values):
-        _unsort[(triton.cdiv(rows.numel(), block),)](values, rows, out, rows.numel(), BLOCK=block)
+    programs = triton.cdiv(rows.numel(), _CHOICES)
+    _launch(_unsort, programs, (values, rows, out), rows.numel(), _CHOICES)
     return out
 
 
-@triton.jit(do_not_specialize=["top_k", "experts"])
-def _bias_dots(x, bias, ids, out, top_k, experts, width, BLOCK: tl.constexpr):
+@triton.jit
+def _bias_dots(
+    x: tl.tensor,
+    bias: tl.tensor,
+    ids: tl.tensor,
+    out: tl.tensor,
+    top_k: tl.tensor,
+    experts: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     # A token's choices are neighbouring programs, so its row comes from memory once.
     choice = tl.program_id(0).to(tl.int64)
     expert = tl.load(ids + choice).to(tl.int64)
@@ -110,29 +137,27 @@ def _bias_dots(x, bias, ids, out, top_k, experts, width, BLOCK: tl.constexpr):
 
 def bias_dots(x: torch.Tensor, bias: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     out = x.new_empty(ids.shape, dtype=torch.float32)
-    with torch.cuda.device_of(x):
-        _bias_dots[(ids.numel(),)](
-            x.contiguous(),
-            bias.contiguous(),
-            ids.contiguous(),
-            out,
-            ids.shape[1],
-            *bias.shape,
-            BLOCK=1024,
-            num_warps=2,
-        )
+    tensors = (x.contiguous(), bias.contiguous(), ids.contiguous(), out)
+    block = 1024
+    _launch(_bias_dots, ids.numel(), tensors, ids.shape[1], len(bias), _width(x), block, warps=2)
     return out
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
 def _group_sums(
-    x, cu_seqlens, idx, scale, out, count, width, ROWS: tl.constexpr, COLS: tl.constexpr
-):
+    x: tl.tensor,
+    cu_seqlens: tl.tensor,
+    idx: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
     blocks = tl.cdiv(width, COLS)
     group = (tl.program_id(0) // blocks).to(tl.int64)
     cols = tl.program_id(0) % blocks * COLS + tl.arange(0, COLS)
-    start = tl.minimum(tl.maximum(tl.load(cu_seqlens + group), 0), count)
-    end = tl.minimum(tl.maximum(tl.load(cu_seqlens + group + 1), 0), count)
+    start, end = tl.load(cu_seqlens + group), tl.load(cu_seqlens + group + 1)
     total = tl.zeros((ROWS, COLS), tl.float32)
     for first in range(start, end, ROWS):
         row = first + tl.arange(0, ROWS)
@@ -151,18 +176,7 @@ def group_sums(
 ) -> torch.Tensor:
     groups, width = len(cu_seqlens) - 1, x.shape[1]
     out = x.new_empty(groups, width, dtype=torch.float32)
-    cols = 64
-    with torch.cuda.device_of(x):
-        _group_sums[(groups * triton.cdiv(width, cols),)](
-            x.contiguous(),
-            cu_seqlens.contiguous(),
-            idx,
-            scale,
-            out,
-            len(x if idx is None else idx),
-            width,
-            ROWS=128,
-            COLS=cols,
-            num_warps=8,
-        )
+    tensors = (x.contiguous(), cu_seqlens, idx, scale, out)
+    rows, cols = 128, 64
+    _launch(_group_sums, groups * triton.cdiv(width, cols), tensors, _width(x), rows, cols, warps=8)
     return out

@@ -1,7 +1,7 @@
 """Moves values between tokens and expert-sorted rows, in plain PyTorch.
 
-``rows`` is (T, k), as `ops.route` returns it. Index tensors come from our own ops and are trusted,
-except `ids` and `cu_seqlens`. ``triton_kernels.rows`` has the same functions for GPUs.
+``rows`` is (T, k), as `ops.route` returns it. Every index tensor but `ids` comes from that op and
+is trusted. ``triton_kernels.rows`` has the same functions for GPUs.
 """
 
 import torch
@@ -43,7 +43,7 @@ def group_sums(
     x: torch.Tensor, cu_seqlens: torch.Tensor, idx: torch.Tensor | None, scale: torch.Tensor | None
 ) -> torch.Tensor:
     """The (G, N) fp32 sums of each group's rows of ``scale[:, None] * x[idx]``."""
-    bounds = cu_seqlens.clamp(min=0).tolist()
+    bounds = cu_seqlens.tolist()
     out = x.new_empty(len(bounds) - 1, x.shape[1], dtype=torch.float32)
     for group, span in enumerate(map(slice, bounds, bounds[1:])):
         values = (x[span] if idx is None else x[idx[span]]).float()

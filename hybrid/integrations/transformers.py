@@ -25,11 +25,11 @@ _ACTIVATIONS = {
     "ReLUSquaredActivation": ("relu_sq", None),
     "Sigmoid": (None, "glu"),
 }
-# Gates that compute swiglu_oai -> gate_interleave, and the attributes that hold its two constants.
+# Experts whose gate is swiglu_oai -> gate_interleave, and the attributes with its constants.
 _CLAMPED_GATES = {
-    "GptOssExperts._apply_gate": (1, "alpha", "limit"),
-    "OpenAIPrivacyFilterExperts._apply_gate": (None, "alpha", "limit"),
-    "MiniMaxM3VLExperts._apply_gate": (None, "swiglu_alpha", "swiglu_limit"),
+    "GptOssExperts": (1, "alpha", "limit"),
+    "OpenAIPrivacyFilterExperts": (None, "alpha", "limit"),
+    "MiniMaxM3VLExperts": (None, "swiglu_alpha", "swiglu_limit"),
 }
 
 
@@ -47,26 +47,31 @@ def _unsupported(experts: Any, what: str) -> ValueError:
     )
 
 
+def _library_name(kind: type) -> str:
+    """The name of a class of torch or transformers. Another class of that name may differ."""
+    return kind.__name__ if kind.__module__.startswith(("torch.", "transformers.")) else ""
+
+
 def _gating(experts: Any) -> tuple[str, int | None]:
     """The `activation` and `gate_interleave` of a module. What is not recognised is refused."""
+    from transformers.integrations.moe import _default_apply_gate
+
     if experts.has_gate:
-        gate = getattr(experts._apply_gate, "__func__", experts._apply_gate)
-        name = getattr(gate, "__qualname__", "_apply_gate")
-        known = gate.__module__.startswith("transformers.")
-        if known and name in _CLAMPED_GATES:
-            interleave, *attributes = _CLAMPED_GATES[name]
+        if "_apply_gate" in experts.__dict__:
+            raise _unsupported(experts, "its gate, which was replaced")
+        if clamped := _CLAMPED_GATES.get(_library_name(type(experts))):
+            interleave, *attributes = clamped
             alpha, limit = (getattr(experts, attribute) for attribute in attributes)
             if alpha != 1.702 or limit != 7:
                 raise _unsupported(experts, f"alpha={alpha} and limit={limit}, only 1.702 and 7")
             return "swiglu_oai", interleave
-        if not (known and name == "_default_apply_gate" and experts.is_concatenated):
-            raise _unsupported(experts, f"its gate, {name}")
+        if type(experts)._apply_gate is not _default_apply_gate or not experts.is_concatenated:
+            raise _unsupported(experts, "its gate")
 
     function = experts.act_fn
     kind = torch.nn.SiLU if function is torch.nn.functional.silu else type(function)
-    activation = None
-    if kind.__module__.startswith(("torch.", "transformers.")) and kind.__name__ in _ACTIVATIONS:
-        activation = _ACTIVATIONS[kind.__name__][experts.has_gate]
+    plain, gated = _ACTIVATIONS.get(_library_name(kind), (None, None))
+    activation = gated if experts.has_gate else plain
     if activation is None:
         raise _unsupported(experts, f"{'a gated ' if experts.has_gate else ''}{kind.__name__}")
     return activation, None

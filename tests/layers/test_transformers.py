@@ -1,0 +1,214 @@
+"""Models built small from their configs, on our experts and on transformers' eager ones."""
+
+import runpy
+import sys
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import hybrid
+from tests import reference
+from tests.conftest import HOPPER
+from tests.helpers import DEVICE, GPU, HALF, assert_same_bits
+
+from .cases import EXPERTS, HIDDEN, INNER, TOKENS, TOP_K, moe_inputs
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.timeout(120)  # the first import of a model is slow
+
+MODELS = {
+    "qwen3_moe": {"num_experts": EXPERTS, "moe_intermediate_size": INNER},
+    "mixtral": {"num_local_experts": EXPERTS},
+    "olmoe": {"num_experts": EXPERTS},
+    "gpt_oss": {"num_local_experts": EXPERTS},
+}
+VOCABULARY = 64
+
+
+def build(name, implementation="hybrid", dtype=torch.float32, **overrides):
+    hybrid.integrations.transformers.register()
+    config = transformers.AutoConfig.for_model(
+        name,
+        vocab_size=VOCABULARY,
+        hidden_size=HIDDEN,
+        intermediate_size=INNER,
+        num_experts_per_tok=TOP_K,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        head_dim=HIDDEN // 2,
+        initializer_range=0.1,
+        use_cache=False,
+        **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"]),
+        **MODELS.get(name, {}) | overrides,
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, experts_implementation=implementation, attn_implementation="eager"
+    )
+    for key, parameter in model.named_parameters():
+        if key.endswith("proj_bias"):  # they start at zero, which would test nothing
+            parameter.detach().normal_()
+    return model.to(DEVICE, dtype)
+
+
+def experts_of(model):
+    return [module for key, module in model.named_modules() if key.endswith(".experts")]
+
+
+def results(model, tokens):
+    out = model(tokens, labels=tokens)
+    out.loss.backward()
+    return {"logits": out.logits.detach(), **{k: p.grad for k, p in model.named_parameters()}}
+
+
+@pytest.fixture
+def tokens():
+    return torch.randint(VOCABULARY, (3, TOKENS // 3), device=DEVICE)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_and_gradients_in_fp32(name, tokens, launches):
+    with hybrid.use_backend("torch"):
+        got = results(build(name), tokens)
+    assert len(launches) == 2 * 6
+    torch.testing.assert_close(got, results(build(name, "eager"), tokens), rtol=1e-4, atol=2e-5)
+
+
+def hold_routing(chosen):
+    """Records the experts that each router picks, or repeats the picks already in `chosen`.
+
+    In 16 bits, a rounding can flip a near tie between experts, which changes a token entirely.
+    """
+    recorded = iter(list(chosen))
+
+    class Topk(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if function is not torch.topk:
+                return result
+            ids = next(recorded, result.indices)
+            chosen.append(ids)
+            return args[0].gather(-1, ids), ids
+
+    return Topk()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_and_gradients_in_16_bits(name, tokens, launches):
+    """Each is at most twice as far from the fp32 model's as that of eager experts is."""
+    chosen = []
+    with hold_routing(chosen):
+        exact = results(build(name, "eager", HALF).float(), tokens)
+    assert len(chosen) == 2
+    with hold_routing(chosen):
+        own = results(build(name, "eager", HALF), tokens)
+    with hold_routing(chosen):
+        got = results(build(name, "hybrid", HALF), tokens)
+    best = "torch" if not GPU else "cute_sm90" if HOPPER else "triton"
+    assert [backend for backend, _ in launches] == [best] * 12
+    for key, value in got.items():
+        reference.assert_accurate(value.flatten(), exact[key].flatten(), own[key].flatten(), key)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+def test_sentinel_ids_add_nothing(name):
+    ours, theirs = (experts_of(build(name, kind))[0] for kind in ("hybrid", "batched_mm"))
+    inputs = moe_inputs(dtype=torch.float32, router_dtype=torch.float32)
+    x, ids, weights = 4 * inputs["x"], inputs["topk_ids"], inputs["topk_weights"]
+    ids[::2, 1] = ids[3] = EXPERTS
+    with hybrid.use_backend("torch"):
+        got = ours(x, ids, weights)
+    expected = theirs(x, ids, weights.where(ids < EXPERTS, 0))
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+
+
+GELUS = ["gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate"]
+
+
+@pytest.mark.parametrize(
+    ("name", "act"),
+    [
+        *(("mixtral.MixtralExperts", act) for act in ["swish", "relu", "sigmoid", *GELUS]),
+        *(("nemotron_h.NemotronHExperts", a) for a in ["silu", "relu", "relu2", "gelu", *GELUS]),
+        ("lfm2_moe.Lfm2MoeExperts", None),
+        ("minimax_m3_vl.MiniMaxM3VLExperts", None),
+        ("openai_privacy_filter.OpenAIPrivacyFilterExperts", None),
+    ],
+)
+def test_every_gating_that_is_accepted_is_reproduced(name, act):
+    hybrid.integrations.transformers.register()
+    family, kind = name.split(".")
+    config = SimpleNamespace(
+        hidden_size=HIDDEN,
+        moe_latent_size=None,
+        swiglu_alpha=1.702,
+        swiglu_limit=7.0,
+        **dict.fromkeys(["hidden_act", "mlp_hidden_act"], act),
+        **dict.fromkeys(["intermediate_size", "moe_intermediate_size"], INNER),
+        **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], EXPERTS),
+    )
+    experts = getattr(import_module(f"transformers.models.{family}.modeling_{family}"), kind)(
+        config
+    )
+    for parameter in experts.parameters():
+        parameter.detach().normal_(std=0.1)
+    inputs = moe_inputs(dtype=torch.float32, router_dtype=torch.float32)
+    arguments = [t.cpu() for t in (5 * inputs["x"], inputs["topk_ids"], inputs["topk_weights"])]
+    outputs = []
+    for config._experts_implementation in ("hybrid", "eager"):
+        outputs.append(experts(*arguments))
+    torch.testing.assert_close(*outputs, rtol=1e-5, atol=5e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "attribute", "value", "message"),
+    [
+        ("mixtral", "act_fn", torch.nn.Mish(), "a gated Mish"),
+        (
+            "mixtral",
+            "act_fn",
+            import_module("transformers.activations").ACT2FN["gelu"],
+            "a gated GELUActivation",
+        ),
+        ("mixtral", "act_fn", type("SiLU", (torch.nn.Tanh,), {})(), "a gated SiLU"),
+        ("mixtral", "_apply_gate", lambda gate_up: gate_up[:, ::2], "its gate"),
+        ("mixtral", "is_concatenated", False, "its gate"),
+        ("gpt_oss", "limit", 10.0, "limit=10.0"),
+        ("gpt_oss", "alpha", 1.0, "alpha=1.0"),
+    ],
+)
+def test_other_gating_is_refused(tokens, name, attribute, value, message):
+    model = build(name)
+    setattr(experts_of(model)[0], attribute, value)
+    with pytest.raises(ValueError, match=f"cannot run .*Experts.*{message}"):
+        model(tokens)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+def test_experts_compile_whole(name):
+    experts, inputs = experts_of(build(name, dtype=HALF))[0], moe_inputs()
+    arguments = inputs["x"], inputs["topk_ids"], inputs["topk_weights"]
+    compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
+    assert_same_bits(compiled(*arguments), experts(*arguments))
+
+
+def test_a_loaded_model_switches_and_trains_under_autocast(tokens, launches):
+    model = build("mixtral", "eager")
+    model.set_experts_implementation("hybrid")
+    with torch.autocast(DEVICE.type, HALF):
+        got = results(model, tokens)
+    assert [problem.a.dtype for _, problem in launches] == [HALF] * 12
+    assert all(value.isfinite().all() and value.any() for value in got.values())
+
+
+def test_the_example_trains_alike_both_ways(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["train_moe.py", "--steps", "6"])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/train_moe.py"), run_name="__main__")
+    lines = capsys.readouterr().out.splitlines()
+    first, last = ([float(v) for v in line.split()[-2:]] for line in lines if "loss" in line)
+    assert last[1] < first[1] - 0.1
+    assert last[1] == pytest.approx(last[0], rel=0.05 if GPU else 1e-3)

@@ -9,7 +9,7 @@ language's. Clamps are spelled with ``where`` so that NaN passes through them.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
@@ -82,11 +82,15 @@ class Activation:
     """One activation: its canonical name and its definition."""
 
     name: str | None
-    function: Callable[..., Any]
+    function: Callable[..., Any] = field(repr=False)
 
     @property
     def gated(self) -> bool:
         return self.function.__code__.co_argcount == 2
+
+    def bound(self, maths: Mapping[str, Any]) -> Any:
+        """The definition, computing with `maths`."""
+        return bind(maths)[self.name]
 
 
 ACTIVATIONS: dict[str | None, Activation] = {

@@ -1,0 +1,1 @@
+"""The fused epilogue, shared by all architectures."""

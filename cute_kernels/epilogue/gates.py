@@ -1,0 +1,58 @@
+"""Where a step's gates and ups lie, for each of the three layouts."""
+
+from typing import Any
+
+from ..panel import Panel
+from .buffers import Buffers
+from .fragment import Cell, Fragments, Origin, Values, read_cells, write_cells
+
+
+class Gates:
+    """Relates the cells of a step's activations to those of its preactivations.
+
+    Whichever of the two the accumulator holds is in the architecture's own layout. The other is
+    too, unless gates and ups alternate: then a thread's columns are halved or doubled.
+    """
+
+    def __init__(self, buffers: Buffers, fragments: Fragments) -> None:
+        variant = buffers.variant
+        self._cols, self._fragments, self._gated = buffers.cols, fragments, variant.activation.gated
+        self._alternating = self._gated and variant.gate_interleave == 1
+        self._halved = self._alternating and variant.gated_product
+        self._doubled = self._alternating and not variant.gated_product
+        self.cells = fragments.cells(buffers.cols)
+        if self._halved:
+            self.cells = [(r, c // 2) for r, c in fragments.cells(2 * buffers.cols) if c % 2 == 0]
+        self.preact_cells = [source for cell in self.cells for source in self.sources(cell)]
+        if self._gated and not self._doubled:
+            held = set(fragments.cells(2 * buffers.cols))
+            assert set(self.preact_cells) == held, "a gate and its up must share a thread"
+
+    def sources(self, cell: Cell) -> list[Cell]:
+        """The preactivation cells that an activation depends on: its gate and up, or itself."""
+        row, col = cell
+        if self._alternating:
+            return [(row, 2 * col), (row, 2 * col + 1)]
+        return [cell, (row, col + self._cols)] if self._gated else [cell]
+
+    def _doubled_origin(self) -> Origin:
+        row, col = self._fragments.origin
+        return Origin(row, col << 1)
+
+    def read_preact(self, panel: Panel, base: Any) -> Values:
+        if self._doubled:
+            return read_cells(panel, base, self._doubled_origin(), self.preact_cells)
+        return self._fragments.read(panel, base)
+
+    def write_preact(self, panel: Panel, base: Any, values: Values) -> None:
+        if self._doubled:
+            write_cells(panel, base, self._doubled_origin(), values)
+        else:
+            self._fragments.write(panel, base, values)
+
+    def write_postact(self, panel: Panel, base: Any, values: Values) -> None:
+        if self._halved:
+            row, col = self._fragments.origin
+            write_cells(panel, base, Origin(row, col >> 1), values)
+        else:
+            self._fragments.write(panel, base, values)

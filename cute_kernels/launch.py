@@ -1,0 +1,67 @@
+"""Compiles a kernel together with the host code that encodes its descriptors and launches it.
+
+The compiled function takes ``(*Addresses, alpha, beta, Geometry, stream)`` as plain numbers, so
+that a call converts no tensor. Everything but the `Variant` is symbolic.
+"""
+
+from typing import Any
+
+from cutlass import Float32, GridConstant, Int32, Int64, cute
+from cutlass.experimental.cuda import TensorMap
+
+from .arguments import Addresses, Arguments, Extent, Geometry, Steps
+from .schedulers.maps import FastDivisor, Grid
+from .sm90.kernel import Kernel
+from .tma import Descriptors
+from .variant import Variant
+
+_Map = GridConstant[TensorMap]
+
+
+def _symbolic(example: Any, dtype: Any = Int32) -> Any:
+    """A tuple like `example`, with a typed placeholder for each number."""
+    if not isinstance(example, tuple):
+        return dtype(0)
+    if isinstance(example, Extent | Steps | FastDivisor | Addresses):
+        dtype = Int64
+    return type(example)(*(_symbolic(item, dtype) for item in example))
+
+
+def compile_kernel(variant: Variant, arch: str, options: str = "") -> Any:
+    """Needs no GPU. Not thread-safe."""
+    kernel = Kernel(variant)
+    routes = kernel.routes
+
+    @cute.kernel(preprocess=False)
+    def hybrid_gemm(arguments: Any, a: _Map, b: _Map, out: _Map, c: _Map, postact: _Map) -> None:
+        maps = zip(routes, (a, b, out, c, postact), strict=True)
+        kernel.run(arguments, Descriptors(*(r and Int64(m.get_ptr().toint()) for r, m in maps)))
+
+    @cute.jit(preprocess=False)
+    def launch(at: Any, alpha: Float32, beta: Float32, geometry: Any, stream: Any) -> None:
+        maps = [
+            route and route.describe(getattr(at, name), getattr(geometry, name))
+            for name, route in routes._asdict().items()
+        ]
+        # An absent matrix borrows b's descriptor, which nothing then reads.
+        maps = [maps[1] if descriptor is None else descriptor for descriptor in maps]
+        hybrid_gemm(Arguments(at, alpha, beta, geometry), *maps).launch(
+            grid=[geometry.clusters * variant.cluster_size, 1, 1],
+            block=[kernel.threads, 1, 1],
+            cluster=[variant.cluster_size, 1, 1] if variant.cluster_size > 1 else None,
+            smem=kernel.shared_memory,
+            stream=stream,
+            min_blocks_per_mp=1,
+            use_pdl=True,
+        )
+
+    geometry = Geometry(*[0] * 8, Grid.of(1, 1, 1, True, 1, False), *[Extent()] * 5, *[Steps()] * 7)
+    return cute.compile(
+        launch,
+        _symbolic(Addresses()),
+        Float32(0),
+        Float32(0),
+        _symbolic(geometry),
+        cute.runtime.make_fake_stream(),
+        options=f"--enable-tvm-ffi --gpu-arch {arch} {options}",
+    )

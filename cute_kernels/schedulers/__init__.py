@@ -1,0 +1,1 @@
+"""Persistent tile schedulers: a work source yields indices, and a map turns them into tiles."""

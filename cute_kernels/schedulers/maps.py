@@ -1,0 +1,177 @@
+"""Tile maps: from a work index to a cluster's tile.
+
+These are plain integer functions, so the same source runs on Python ints and on the DSL's Int32.
+That rules out ``if``, ``min`` and negative dividends. Coordinates count cluster tiles.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+Int = Any
+
+LANES = 32
+MAX_SEARCH = LANES**3  # the most groups that `search` can tell apart
+MAX_TILES = 2**30  # leaves room in Int32 for the indices that work sources draw past the end
+
+
+def select(condition: Any, if_true: Int, if_false: Int) -> Int:
+    return if_false + (if_true - if_false) * condition
+
+
+def minimum(x: Int, y: Int) -> Int:
+    return select(x < y, x, y)
+
+
+class FastDivisor(NamedTuple):
+    """Divides by a 64-bit multiply and a shift. Exact for dividends below 2³¹."""
+
+    value: Int
+    multiplier: Int
+    shift: Int
+
+    @staticmethod
+    def of(value: int) -> "FastDivisor":
+        shift = 31 + (value - 1).bit_length()
+        return FastDivisor(value, -(-(1 << shift) // value), shift)
+
+    def divmod(self, x: Int) -> tuple[Int, Int]:
+        quotient = type(x)((self.multiplier * x) >> self.shift)
+        return quotient, x - quotient * type(x)(self.value)
+
+
+class Divisor(NamedTuple):
+    """Divides by a value that only the device knows."""
+
+    value: Int
+
+    def divmod(self, x: Int) -> tuple[Int, Int]:
+        quotient = x // self.value
+        return quotient, x - quotient * self.value
+
+
+class Bands(NamedTuple):
+    """A rectangle of tiles, cut across into bands of equal width but for a short last one."""
+
+    length: Int
+    whole: Int  # the number of full-width bands
+    area: Any  # divisors: the tiles in a full band, its width, and the last band's width
+    width: Any
+    last_width: Any
+
+    @staticmethod
+    def of(length: Int, across: Int, swizzle: Int, divisor: Callable[[Int], Any]) -> "Bands":
+        width = minimum(swizzle, across)
+        whole = across // width
+        rest = across - whole * width
+        last_width = select(rest > 0, rest, width)
+        return Bands(length, whole, divisor(length * width), divisor(width), divisor(last_width))
+
+
+class Grid(NamedTuple):
+    """The tiles of a problem, as the host knows them."""
+
+    tiles_m: Int  # per group; an upper bound where rows are ragged
+    tiles_n: FastDivisor
+    per_slot: FastDivisor  # tiles per group and split-K slice
+    total: Int  # an upper bound where rows are ragged
+    along_m: Int  # 1 or 0
+    swizzle: Int
+    bands: Bands
+
+    @staticmethod
+    def of(
+        tiles_m: int, tiles_n: int, slots: int, along_m: bool, swizzle: int, triangular: bool
+    ) -> "Grid":
+        per_slot = _triangle(tiles_m) if triangular else tiles_m * tiles_n
+        length, across = (tiles_m, tiles_n) if along_m else (tiles_n, tiles_m)
+        swizzle = min(swizzle, across)
+        return Grid(
+            tiles_m,
+            FastDivisor.of(tiles_n),
+            FastDivisor.of(per_slot),
+            per_slot * slots,
+            int(along_m),
+            swizzle,
+            Bands.of(length, across, swizzle, FastDivisor.of),
+        )
+
+
+def _serpentine(index: Int, bands: Bands, along_m: Int) -> tuple[Int, Int]:
+    """Crosses a band before stepping along it, and walks every other band backwards."""
+    band, within = bands.area.divmod(index)
+    step, lane = bands.width.divmod(within)
+    last_step, last_lane = bands.last_width.divmod(within)
+    step = select(band < bands.whole, step, last_step)
+    lane = select(band < bands.whole, lane, last_lane)
+    along = select((band & 1) == 0, step, bands.length - 1 - step)
+    across = band * type(index)(bands.width.value) + lane
+    return select(along_m == 1, along, across), select(along_m == 1, across, along)
+
+
+def raster(index: Int, grid: Grid) -> tuple[Int, Int, Int]:
+    """(slot, m, n) where every slot has the same rectangle of tiles."""
+    slot, within = grid.per_slot.divmod(index)
+    return slot, *_serpentine(within, grid.bands, grid.along_m)
+
+
+def _triangle(side: Int) -> Int:
+    """side * (side + 1) / 2, without the product that would overflow."""
+    return ((side + 1) >> 1) * (side | 1)
+
+
+def _triangle_row(index: Int) -> Int:
+    """The row of a row-major lower triangle that holds `index`, found bit by bit."""
+    row = index * 0
+    for bit in reversed(range(16)):
+        row = select(_triangle(row + (1 << bit)) <= index, row + (1 << bit), row)
+    return row
+
+
+def triangular(index: Int, grid: Grid) -> tuple[Int, Int, Int]:
+    """(slot, m, n) with n <= m. A band of rows is a serpentine rectangle, then a small triangle."""
+    slot, within = grid.per_slot.divmod(index)
+    band, _ = grid.bands.width.divmod(_triangle_row(within))
+    top = band * grid.swizzle
+    height = minimum(grid.swizzle, grid.tiles_m - top)
+    within = within - _triangle(top)
+    step, lane = Divisor(height).divmod(within)
+    in_rectangle = step < top
+    corner = select(in_rectangle, 0, within - top * height)
+    corner_row = _triangle_row(corner)
+    m = top + select(in_rectangle, lane, corner_row)
+    step = select((band & 1) == 0, step, top - 1 - step)
+    return slot, m, select(in_rectangle, step, top + corner - _triangle(corner_row))
+
+
+def search(
+    block: Int, slots: Int, tile_end: Callable[[Int], Int], count_lanes: Callable[..., Int]
+) -> Int:
+    """The first slot whose `tile_end` exceeds `block`, by a warp-wide 32-way search.
+
+    ``count_lanes(f)`` is the number of lanes for which ``f(lane)`` holds.
+    """
+    slot = block * 0
+    for stride in (LANES**2, LANES, 1):
+
+        def passed(lane: Int, first: Int = slot, stride: int = stride) -> Any:
+            return tile_end(minimum(first + (lane + 1) * stride, slots) - 1) <= block
+
+        slot = slot + stride * count_lanes(passed)
+    return slot
+
+
+def ragged(
+    index: Int,
+    grid: Grid,
+    slots: Int,
+    tile_end: Callable[[Int], Int],
+    count_lanes: Callable[..., Int],
+) -> tuple[Int, Int, Int]:
+    """(slot, m, n) where slot s owns row blocks ``tile_end(s - 1)`` to ``tile_end(s)``."""
+    block, _ = grid.tiles_n.divmod(index)
+    slot = search(block, slots, tile_end, count_lanes)
+    first = select(slot > 0, tile_end(select(slot > 0, slot - 1, 0)), 0)
+    tiles_m, tiles_n = tile_end(slot) - first, type(index)(grid.tiles_n.value)
+    length = select(grid.along_m == 1, tiles_m, tiles_n)
+    bands = Bands.of(length, tiles_m + tiles_n - length, grid.swizzle, Divisor)
+    return slot, *_serpentine(index - first * tiles_n, bands, grid.along_m)

@@ -1,0 +1,1 @@
+"""The Hopper kernel: warp roles, WGMMA issue and the accumulator layout."""

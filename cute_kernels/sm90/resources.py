@@ -1,0 +1,116 @@
+"""How a variant spends a Hopper SM's shared memory and registers. No DSL import."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from ..epilogue.buffers import Buffers
+from ..panel import operand_panels
+from ..variant import Variant
+
+SHARED_MEMORY = 227 * 1024
+CONSUMERS = 2  # warpgroups
+BLOCK_ROWS = 64  # of one WGMMA
+MAX_STAGES = 16
+MAX_INPUT_SLOTS = 4
+_CONTROL_BYTES = 512  # barriers and the tile queue
+_MAX_ACCUMULATORS = 208  # registers per thread
+
+
+@dataclass(frozen=True)
+class Resources:
+    """Shared memory holds the stages, each consumer's slots, their biases, and control words."""
+
+    stages: int
+    stage_bytes: int
+    buffers: Buffers
+
+    @property
+    def slots_at(self) -> int:
+        return self.stages * self.stage_bytes
+
+    @property
+    def bias_at(self) -> int:
+        return self.slots_at + CONSUMERS * self.buffers.bytes
+
+    @property
+    def control_at(self) -> int:
+        return self.bias_at + CONSUMERS * self.buffers.bias_bytes
+
+    @property
+    def bytes(self) -> int:
+        return self.control_at + _CONTROL_BYTES
+
+
+def consumer_rows(variant: Variant) -> int:
+    return variant.tile_m if variant.pingpong else variant.tile_m // CONSUMERS
+
+
+def _step_widths(variant: Variant) -> list[int]:
+    cols = variant.tile_n // (2 if variant.gated_product else 1)
+    if variant.symmetric:
+        widths = [BLOCK_ROWS]
+    elif variant.activation.gated:
+        widths = [32] if variant.gate_interleave == 32 else [32, 16]
+    else:
+        widths = [64, 32, 16]
+    fitting = [width for width in widths if cols % width == 0]
+    return [width for width in fitting if width >= 32] or fitting
+
+
+@cache
+def allot(variant: Variant) -> Resources | None:
+    """The best use of shared memory, or None if two stages do not fit."""
+    stage_bytes = sum(panel.bytes for panel in operand_panels(variant))
+    options = []
+    for cols in _step_widths(variant):
+        for inputs in range(1, MAX_INPUT_SLOTS + 1) if variant.c else [0]:
+            for outputs in (1, 2, 3):
+                buffers = Buffers(variant, BLOCK_ROWS, cols, inputs, outputs)
+                free = SHARED_MEMORY - Resources(0, stage_bytes, buffers).bytes
+                options.append(
+                    Resources(min(free // stage_bytes, MAX_STAGES), stage_bytes, buffers)
+                )
+
+    def merit(option: Resources) -> tuple[int, ...]:
+        # Each need is met in turn, before anything gets more than it needs.
+        buffers, depth = option.buffers, option.stages * variant.tile_k
+        return (
+            min(option.stages, 3),
+            min(buffers.input_slots, 2),
+            min(depth, 256),
+            min(buffers.input_slots, 3),
+            min(depth, 320),
+            min(buffers.output_slots, 2),
+            buffers.cols,
+            option.stages,
+            buffers.input_slots,
+            buffers.output_slots,
+        )
+
+    return max((option for option in options if option.stages >= 2), key=merit, default=None)
+
+
+def flaw(variant: Variant) -> str | None:
+    """Why no kernel can be built with this tile and cluster, or None."""
+    rows, shape = consumer_rows(variant), f"{variant.tile_m}×{variant.tile_n}"
+    a, b = operand_panels(variant)
+    if rows not in (BLOCK_ROWS, 2 * BLOCK_ROWS):
+        return "tile_m must be 64 or 128 with pingpong, and 128 or 256 without"
+    if variant.tile_n > 256 or not _step_widths(variant) or b.line_bytes < 32:
+        return f"tile_n={variant.tile_n} is over 256 or does not divide into this epilogue's steps"
+    if rows * variant.tile_n > 128 * _MAX_ACCUMULATORS:
+        return f"a {shape} accumulator does not fit in registers"
+    if a.item_bytes * variant.tile_k not in (128, 256, 512):
+        return "tile_k must be 128, 256 or 512 bytes deep"
+    if variant.cluster_m not in (1, 2) or variant.cluster_n not in (1, 2):
+        return "each side of a cluster must be 1 or 2"
+    if variant.a_idx and variant.cluster_n > 1:
+        return "a gathered operand cannot be multicast, so cluster_n must be 1"
+    if (
+        variant.symmetric
+        and variant.tile_m * variant.cluster_m != variant.tile_n * variant.cluster_n
+    ):
+        return "a symmetric product needs each cluster to cover a square"
+    if allot(variant) is None:
+        return f"two stages of {shape}×{variant.tile_k} do not fit in shared memory"
+    return None

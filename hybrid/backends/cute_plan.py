@@ -1,0 +1,172 @@
+"""Plans the launches of a CuTe GEMM: the schedule table, the kernel and any reduction after it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+import tvm_ffi
+
+from ..config import GemmConfig
+from ..cute_kernels.arguments import Extent, Geometry, Steps
+from ..cute_kernels.cache import load_kernel
+from ..cute_kernels.schedulers.maps import Grid
+from ..cute_kernels.variant import Variant
+from ..device import Device
+from ..problem import Epilogue, Grouping, Matrix, Operands, Problem, Vector
+from . import Launch
+from .cute_problem import configured, features, most_tiles, pitch, storage_of
+from .schedule import plan_schedule
+from .triton import plan_finish
+
+
+def _extent(problem: Problem, name: str, groups: int) -> Extent:
+    matrix, storage = getattr(problem, name), storage_of(problem, name)
+    if storage is None:
+        return Extent()
+    group_pitch = matrix.group_stride * matrix.dtype.itemsize
+    return Extent(matrix.rows, matrix.cols, groups, pitch(matrix, storage.row_major), group_pitch)
+
+
+def _steps(vector: Vector | None) -> Steps:
+    if vector is None:
+        return Steps()
+    return Steps(vector.group_stride * vector.dtype.itemsize, vector.stride * vector.dtype.itemsize)
+
+
+def _slices(problem: Problem, variant: Variant, wanted: int) -> tuple[int, int]:
+    """The depth and the number of K slices. None of them is empty."""
+    depth = -(-problem.k // (wanted * variant.tile_k)) * variant.tile_k
+    return depth, -(-problem.k // depth)
+
+
+def _geometry(problem: Problem, variant: Variant, config: GemmConfig) -> Geometry:
+    assert config.split_k and config.swizzle
+    rows, cols = variant.tile_m * variant.cluster_m, variant.tile_n * variant.cluster_n
+    slice_k, slices = _slices(problem, variant, config.split_k)
+    grid = Grid.of(
+        -(-problem.m // rows),
+        -(-problem.n // cols),
+        problem.groups * slices,
+        config.raster == "m" or problem.symmetric,
+        config.swizzle,
+        problem.symmetric,
+    )
+    if problem.grouping is Grouping.VARLEN_M:
+        grid = grid._replace(total=most_tiles(problem, rows, cols))
+    resident = problem.sm_count // variant.cluster_size
+    return Geometry(
+        problem.m,
+        problem.n,
+        problem.k,
+        problem.groups,
+        slice_k,
+        min(resident, grid.total) if config.persistent else grid.total,
+        int(bool(config.dynamic)),
+        problem.sm_count,
+        grid,
+        _extent(problem, "a", problem.groups),
+        _extent(problem, "b", problem.groups),
+        _extent(problem, "out", problem.groups * slices),
+        _extent(problem, "c", problem.groups),
+        _extent(problem, "postact", problem.groups),
+        *(
+            _steps(getattr(problem, name))
+            for name in ("bias", "row_scale", "alpha", "beta", "amax", "a_idx", "signals")
+        ),
+    )
+
+
+def _plan_kernel(
+    problem: Problem, variant: Variant, config: GemmConfig, device: Device, arch: str
+) -> Callable[[Operands, int], None]:
+    """A function of the operands and the address for drow_scale's partial sums."""
+    geometry = tvm_ffi.convert(_geometry(problem, variant, config))
+    tabled = problem.grouping is not Grouping.BATCH or problem.group_order or config.dynamic
+    schedule = plan_schedule(problem, variant.tile_m * variant.cluster_m) if tabled else None
+    alpha_on_device, beta_on_device = problem.alpha is not None, problem.beta is not None
+    uses_beta, index = problem.c is not None, device.index
+
+    @cache
+    def kernel(scaled: bool) -> Any:
+        return load_kernel(replace(variant, scaled=scaled), arch)
+
+    def launch(operands: Operands, drow_partials: int = 0) -> None:
+        a, b, out, alpha, beta, c, bias, postact, row_scale, _, amax, _, a_idx, _, signals = (
+            operands
+        )
+        scaled = alpha_on_device or alpha != 1 or (uses_beta and (beta_on_device or beta != 1))
+        function = kernel(scaled)
+        table = schedule(operands) if schedule else None
+        addresses = (
+            a.data_ptr(),
+            b.data_ptr(),
+            0 if out is None else out.data_ptr(),
+            0 if c is None else c.data_ptr(),
+            0 if postact is None else postact.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+            0 if row_scale is None else row_scale.data_ptr(),
+            alpha.data_ptr() if alpha_on_device else 0,  # type: ignore[union-attr]
+            beta.data_ptr() if beta_on_device else 0,  # type: ignore[union-attr]
+            0 if amax is None else amax.data_ptr(),
+            0 if a_idx is None else a_idx.data_ptr(),
+            0 if signals is None else signals.data_ptr(),
+            drow_partials,
+            0 if table is None else table.data_ptr(),
+        )
+        function(
+            addresses,
+            1.0 if alpha_on_device else alpha,
+            1.0 if beta_on_device else beta,
+            geometry,
+            torch._C._cuda_getCurrentRawStream(index),
+        )
+
+    return launch
+
+
+def _plan_split(
+    problem: Problem, variant: Variant, config: GemmConfig, device: Device, arch: str
+) -> Launch:
+    """Partial products in fp32, which a Triton kernel sums in order and takes through the epilogue."""
+    assert config.split_k
+    m, n = problem.m, problem.n
+    shape = (_slices(problem, variant, config.split_k)[1], problem.groups, m, n)
+    plain = Problem(
+        Epilogue.LINEAR,
+        Grouping.BATCH,
+        *(problem.groups, m, n, problem.k, problem.a, problem.b),
+        out=Matrix(torch.float32, m, n, m * n, n, 1, aligned=True),
+        activation=variant.activation,  # type: ignore[arg-type]
+        sm_count=problem.sm_count,
+    )
+    multiply, finish = _plan_kernel(plain, variant, config, device, arch), plan_finish(problem)
+
+    def launch(operands: Operands) -> None:
+        partials = torch.empty(shape, dtype=torch.float32, device=operands.a.device)
+        multiply(Operands(operands.a, operands.b, partials), 0)
+        finish(operands, partials)
+
+    return launch
+
+
+def plan(problem: Problem, device: Device, config: GemmConfig, arch: str) -> Launch:
+    variant = configured(features(problem), config)
+    if variant.split_k:
+        return _plan_split(problem, variant, config, device, arch)
+    multiply = _plan_kernel(problem, variant, config, device, arch)
+    if problem.epilogue is not Epilogue.DACT or problem.row_scale is None:
+        return multiply  # type: ignore[return-value]
+    column_tiles = -(-problem.n // variant.tile_n)
+    # The kernel writes no share for a row outside every group.
+    allocate = torch.zeros if variant.ragged_rows else torch.empty
+
+    def launch(operands: Operands) -> None:
+        total = operands.drow_scale
+        assert total is not None
+        shares = allocate((column_tiles, *total.shape), dtype=torch.float32, device=total.device)
+        multiply(operands, shares.data_ptr())
+        torch.sum(shares, 0, out=total)
+
+    return launch

@@ -1,0 +1,154 @@
+"""A `Problem` in the CuTe kernels' terms, and what TMA cannot address. No DSL import."""
+
+from dataclasses import replace
+
+import torch
+
+from ..activations import ACTIVATIONS
+from ..config import GemmConfig
+from ..cute_kernels.schedulers.maps import MAX_SEARCH, MAX_TILES
+from ..cute_kernels.variant import Storage, Variant
+from ..problem import Grouping, Matrix, Problem, Vector
+
+TILE_KNOBS = ("tile_m", "tile_n", "tile_k", "cluster_m", "cluster_n", "pingpong")
+_MATRICES = ("a", "b", "c", "out", "postact")
+_MAX_EXTENT = 2**31 - 2**12  # coordinates are Int32, and a cluster's tile may overhang
+_MAX_PITCH = 2**32
+_MAX_GROUP_PITCH = 2**40
+
+
+def _name(tensor: Matrix | Vector | None) -> str | None:
+    return None if tensor is None else str(tensor.dtype).removeprefix("torch.")
+
+
+def _required_order(problem: Problem, name: str) -> bool | None:
+    """Whether a matrix must be row-major, or None if either order will do.
+
+    A group may begin or end anywhere, which TMA allows only along a strided dimension.
+    """
+    if problem.grouping is Grouping.VARLEN_K:
+        return {"a": False, "b": True}.get(name)
+    if problem.grouping is Grouping.VARLEN_M:
+        return None if name == "b" else True
+    if problem.grouping is Grouping.MASKED:
+        return True if name in ("out", "postact") else None
+    return None
+
+
+def pitch(matrix: Matrix, row_major: bool) -> int:
+    return (matrix.row_stride if row_major else matrix.col_stride) * matrix.dtype.itemsize
+
+
+def _addressable(matrix: Matrix, row_major: bool) -> bool:
+    step, extent = (
+        (matrix.col_stride, matrix.cols) if row_major else (matrix.row_stride, matrix.rows)
+    )
+    bytes_apart = pitch(matrix, row_major)
+    return (step == 1 or extent == 1) and bytes_apart % 16 == 0 and 0 < bytes_apart < _MAX_PITCH
+
+
+def storage_of(problem: Problem, name: str) -> Storage | None:
+    """None if the matrix is absent, or has no order that serves."""
+    matrix, required = getattr(problem, name), _required_order(problem, name)
+    for row_major in (True, False) if required is None else (required,):
+        if matrix and _addressable(matrix, row_major):
+            return Storage(str(_name(matrix)), row_major)
+    return None
+
+
+def _matrix_flaw(problem: Problem, name: str) -> str | None:
+    matrix, storage = getattr(problem, name), storage_of(problem, name)
+    if not matrix.aligned:
+        return f"{name} does not start on a 16-byte boundary"
+    if not 0 < min(matrix.rows, matrix.cols) <= max(matrix.rows, matrix.cols) <= _MAX_EXTENT:
+        return f"{name} is empty, or has more than {_MAX_EXTENT} rows or columns"
+    if storage is None:
+        orders = {None: "row- or column-major", True: "row-major", False: "column-major"}
+        return (
+            f"{name} has strides ({matrix.row_stride}, {matrix.col_stride}), but must be "
+            f"{orders[_required_order(problem, name)]} with lines a multiple of 16 bytes apart"
+        )
+    group_pitch = matrix.group_stride * matrix.dtype.itemsize
+    if group_pitch % 16 or group_pitch >= _MAX_GROUP_PITCH:
+        return f"the matrices of {name} are not a multiple of 16 bytes apart"
+    halved = name in ("c", "out") or (name == "b" and problem.epilogue.value == "act")
+    if halved and problem.activation.gated and problem.gate_interleave is None:
+        up_offset = matrix.cols // 2 * matrix.dtype.itemsize
+        if storage.row_major and up_offset % 16:
+            return f"the up half of {name} does not start on a 16-byte boundary"
+    return None
+
+
+def flaw(problem: Problem) -> str | None:
+    """Why no CuTe kernel can run `problem`, or None."""
+    if problem.a.dtype not in (torch.bfloat16, torch.float16):
+        return f"the operands are {_name(problem.a)}, not bfloat16 or float16"
+    if 0 in (problem.m, problem.n, problem.k):
+        return "the problem has a size of 0"
+    if problem.grouping is not Grouping.BATCH and problem.groups > MAX_SEARCH:
+        return f"there are more than {MAX_SEARCH} groups"
+    if max(problem.m, problem.k) > _MAX_EXTENT or most_tiles(problem, 64, 16) > MAX_TILES:
+        return "the problem has too many tiles for 32-bit indices"
+    flaws = (_matrix_flaw(problem, name) for name in _MATRICES if getattr(problem, name))
+    return next(filter(None, flaws), None)
+
+
+def most_tiles(problem: Problem, rows: int, cols: int) -> int:
+    """How many rows × cols tiles cover the output, however the groups' sizes fall."""
+    blocks = -(-problem.m // rows)
+    if problem.grouping is Grouping.VARLEN_M:
+        return (blocks + min(problem.groups, problem.m) - 1) * -(-problem.n // cols)
+    return blocks * problem.groups * -(-problem.n // cols)
+
+
+def split_flaw(problem: Problem) -> str | None:
+    """Why K cannot be split, or None."""
+    if problem.grouping is not Grouping.BATCH or problem.symmetric:
+        return "split_k applies to dense and batched products only"
+    if problem.n % 4:
+        return "split_k needs N to be a multiple of 4"
+    return None
+
+
+def features(problem: Problem) -> Variant:
+    """The kernel that an unflawed `problem` needs, with its tile and cluster left at 0."""
+    a, b, c, out, postact = (storage_of(problem, name) for name in _MATRICES)
+    assert a and b
+    if out and problem.symmetric:
+        out = out._replace(row_major=True)  # the result is its own transpose
+    return Variant(
+        *(0, 0, 0, 0, 0, False),
+        a=a,
+        b=b,
+        out=out,
+        activation=problem.activation,
+        epilogue=problem.epilogue.value,
+        grouping=problem.grouping.value,
+        gate_interleave=problem.gate_interleave,
+        symmetric=problem.symmetric,
+        c=c,
+        postact=postact,
+        bias=_name(problem.bias),
+        row_scale=_name(problem.row_scale),
+        a_idx=_name(problem.a_idx),
+        amax=problem.amax is not None,
+        signals=problem.signals is not None,
+    )
+
+
+def partial_products(variant: Variant) -> Variant:
+    """The kernel that computes `variant`'s split-K partials: plain fp32, with no epilogue."""
+    return Variant(
+        *(getattr(variant, knob) for knob in TILE_KNOBS),
+        a=variant.a,
+        b=variant.b,
+        out=Storage("float32", row_major=True),
+        activation=ACTIVATIONS[None],
+        split_k=True,
+    )
+
+
+def configured(variant: Variant, config: GemmConfig) -> Variant:
+    """`variant` with the tile, cluster and split of a complete `config`."""
+    variant = replace(variant, **{knob: getattr(config, knob) for knob in TILE_KNOBS})
+    return variant if config.split_k == 1 else partial_products(variant)

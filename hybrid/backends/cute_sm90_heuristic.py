@@ -1,0 +1,93 @@
+"""Chooses a Hopper config: enumerate, filter, and take the least modelled time."""
+
+from dataclasses import replace
+from functools import lru_cache
+from itertools import product
+
+from ..config import GemmConfig
+from ..cute_kernels.sm90 import resources
+from ..cute_kernels.variant import Variant
+from ..device import Device
+from ..problem import Grouping, Problem
+from .cute_problem import TILE_KNOBS, configured, features, split_flaw
+from .cute_sm90_cost import cycles
+
+# (tile_m, tile_n, tile_k, pingpong), and the clusters to try with each
+_WIDE = ((2, 1), (1, 2), (1, 1))
+_TILES = {
+    (128, 192, 64, True): _WIDE,
+    (128, 128, 64, True): _WIDE,
+    (128, 256, 64, False): _WIDE,
+    (256, 128, 64, False): ((1, 2),),
+    (128, 64, 64, True): ((1, 1),),
+    (64, 128, 64, True): ((1, 1),),
+    (64, 64, 128, True): ((1, 1),),
+    (64, 32, 128, True): ((1, 1),),
+}
+DEFAULTS = [
+    GemmConfig(tile_m=m, tile_n=n, tile_k=k, cluster_m=cm, cluster_n=cn, pingpong=pingpong)
+    for (m, n, k, pingpong), clusters in _TILES.items()
+    for cm, cn in clusters
+]
+_SPLITS = (1, 2, 4, 8, 16)
+
+
+@lru_cache(maxsize=4096)
+def _candidates(
+    needed: Variant, wanted: GemmConfig, splittable: bool, sm_limit: int
+) -> tuple[list[tuple[GemmConfig, Variant]], str | None]:
+    """The configs that can be built, or else why the one nearest to `wanted` cannot."""
+    fixed = {
+        knob: getattr(wanted, knob) for knob in TILE_KNOBS if getattr(wanted, knob) is not None
+    }
+    splits = (wanted.split_k,) if wanted.split_k else _SPLITS if splittable else (1,)
+    found, reason = {}, None
+    for default, split_k in product(DEFAULTS, splits):
+        config = replace(default, **fixed, split_k=split_k)
+        variant = configured(needed, config)
+        flaw = resources.flaw(variant)
+        if variant.cluster_size > sm_limit:
+            flaw = flaw or f"a cluster of {variant.cluster_size} needs more than sm_count SMs"
+        if flaw is None:
+            found[config] = variant
+        reason = reason or flaw
+    return list(found.items()), None if found else reason
+
+
+def _options(
+    problem: Problem, wanted: GemmConfig
+) -> tuple[list[tuple[GemmConfig, Variant]], str | None]:
+    splittable = split_flaw(problem) is None
+    return _candidates(features(problem), wanted, splittable, min(problem.sm_count, 4))
+
+
+def flaw(problem: Problem, wanted: GemmConfig) -> str | None:
+    """Why no config agrees with `wanted`, or None."""
+    if wanted.dynamic and wanted.persistent is False:
+        return "a dynamic schedule must be persistent"
+    if wanted.split_k not in (None, 1) and split_flaw(problem):
+        return split_flaw(problem)
+    return _options(problem, wanted)[1]
+
+
+def _raster(problem: Problem, variant: Variant) -> tuple[str, int]:
+    """Bands cut the shorter side, so that a band's share of that operand stays in L2."""
+    rows = problem.m // problem.groups if problem.grouping is Grouping.VARLEN_M else problem.m
+    if rows > problem.n:
+        return "m", 2048 // (variant.tile_n * variant.cluster_n)
+    return "n", 2048 // (variant.tile_m * variant.cluster_m)
+
+
+def choose(problem: Problem, device: Device, wanted: GemmConfig) -> GemmConfig:
+    options, _ = _options(problem, wanted)
+    config, variant = min(options, key=lambda o: cycles(problem, o[1], o[0].split_k or 1))
+    raster, swizzle = _raster(problem, variant)
+    persistent = wanted.persistent is not False
+    dynamic = persistent and problem.grouping is not Grouping.BATCH
+    return replace(
+        config,
+        persistent=persistent,
+        dynamic=dynamic if wanted.dynamic is None else wanted.dynamic,
+        raster=wanted.raster or raster,  # type: ignore[arg-type]
+        swizzle=wanted.swizzle or swizzle,
+    )

@@ -49,7 +49,7 @@ def activation_kernel(
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
 ) -> None:
-    """`out` is the activation of `x`, which is `width` wide; or, given `grad`, the gradient of `x`."""
+    """Writes the activation of `x`, `width` wide; or, given `grad`, the gradient of `x`."""
     across = tl.cdiv(width, UNITS)
     row = (tl.program_id(0) // across).to(x_layout.rows.dtype) * ROWS + tl.arange(0, ROWS)
     rows = Rows(0, row, row < x_layout.rows)

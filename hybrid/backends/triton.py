@@ -57,7 +57,7 @@ def plan(problem: Problem, device: Device, config: GemmConfig) -> Launch:
     tile = Tile(*cast(tuple[int, int, int], (config.tile_m, config.tile_n, config.tile_k)))
     splits = config.split_k or 1
     scheduled = problem.grouping is not Grouping.BATCH or problem.group_order is not None
-    schedule = plan_schedule(problem, tile.m) if scheduled and problem.groups else None
+    schedule = plan_schedule(problem, tile.m) if scheduled else None
     warps, stages, resident = resources(problem, device, tile)
     programs = None
     if config.persistent:

@@ -1,14 +1,16 @@
-"""The Triton GEMM's heuristic: list the tiles that fit, estimate the time of each, take the best."""
+"""The Triton GEMM's heuristic: list the tiles that fit, and take the one that costs least."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from triton import cdiv
 
 from ..config import GemmConfig
 from ..device import Device
 from ..problem import Epilogue, Grouping, Matrix, Problem
-from ..triton_kernels.launch import VECTOR_BYTES
+from ..triton_kernels.launch import Multiple
+from ..triton_kernels.layout import Layout
+from .triton_layouts import layout_of
 
 # (tile_m, tile_n, tile_k) for 16-bit operands that load 16 bytes at a time.
 _TILES = (
@@ -48,17 +50,11 @@ class Resources(NamedTuple):
 
 
 def _vectorised(matrix: Matrix, ragged_rows: bool, ragged_cols: bool) -> bool:
-    if matrix.col_stride == 1:
-        ragged, extent, stride = ragged_cols, matrix.cols, matrix.row_stride
-    else:
-        ragged, extent, stride = (
-            ragged_rows or matrix.row_stride != 1,
-            matrix.rows,
-            matrix.col_stride,
-        )
-    width = VECTOR_BYTES // matrix.dtype.itemsize
-    steps = (extent, stride, matrix.group_stride)
-    return matrix.aligned and not ragged and not any(step % width for step in steps)
+    """Whether the matrix is accessed 16 bytes at a time, which a ragged edge rules out."""
+    layout = cast(Layout, layout_of(matrix))
+    along_rows = isinstance(layout.rows, Multiple) and not ragged_rows
+    along_cols = isinstance(layout.cols, Multiple) and not ragged_cols
+    return matrix.aligned and (along_rows or along_cols)
 
 
 def has_ragged_rows(problem: Problem) -> bool:
@@ -134,7 +130,7 @@ def _cost(problem: Problem, device: Device, tile: Tile, splits: int) -> float:
 
 def candidate_tiles(problem: Problem, device: Device, wanted: GemmConfig) -> list[Tile]:
     """The heuristic's tiles, with the sides that the caller fixed, that fit in shared memory."""
-    tiles = _LEAN_TILES if _is_lean(problem) else _TILES
+    tiles: tuple[tuple[int, int, int], ...] = _LEAN_TILES if _is_lean(problem) else _TILES
     roomy = device.shared_memory >= 160 << 10 and _has_wide_stores(problem)
     if not roomy or problem.epilogue is Epilogue.DACT:
         tiles = tuple(tile for tile in tiles if tile[1] <= 128)

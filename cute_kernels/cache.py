@@ -13,7 +13,6 @@ import cutlass
 import tvm_ffi
 from cutlass import cute
 from filelock import FileLock
-from platformdirs import user_cache_path
 
 from .launch import compile_kernel
 from .variant import Variant
@@ -25,7 +24,7 @@ _loaded: dict[tuple[Variant, str], Any] = {}
 
 
 def folder() -> Path:
-    return Path(os.environ.get("HYBRID_CACHE_DIR") or user_cache_path("hybrid"))
+    return Path(os.environ.get("HYBRID_CACHE_DIR") or "~/.cache/hybrid").expanduser()
 
 
 @cache

@@ -10,7 +10,7 @@ import hybrid
 from hybrid import ops
 
 from ..helpers import DEVICE, GPU, HALF, check, cumulative, operands, poisoned, randn
-from .calls import FAMILIES, WGRAD, Case, cases
+from .calls import FAMILIES, MASKED, WGRAD, Case, cases
 
 F32 = torch.float32
 SMALL = {"m": 133, "n": 72, "k": 88} if GPU else {}
@@ -109,6 +109,14 @@ def test_no_columns(case, ran):
 @cases(*FAMILIES)
 def test_no_rows(case, ran):
     case.but(**SMALL | {"m": 0}, lengths=(0, 0), spare=0).check(None)
+
+
+@pytest.mark.parametrize("empty", [{"n": 0}, {"lengths": (0, 0), "spare": 0}], ids=["n", "m"])
+def test_an_empty_product_still_signals(empty, ran):
+    call = MASKED.but(**empty).build()
+    signals = torch.zeros_like(call.extents)
+    call.check(ran, signals=signals, sm_count=1)
+    assert signals.tolist() == [1] * len(signals)
 
 
 def test_no_depth_in_any_group(ran):

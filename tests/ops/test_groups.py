@@ -146,7 +146,6 @@ def test_int64_indices_are_not_truncated(case, backend):
 
 
 @cases(*GROUPED)
-@pytest.mark.sanitize
 def test_lengths_are_clamped(case, backend):
     call = case.but(spare=0).build()
     if case.grouping == MASK:

@@ -12,7 +12,7 @@ from hybrid import ops
 from .. import reference
 from ..helpers import DEVICE, HALF, assert_same_bits, indices
 
-pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("large")]
+pytestmark = pytest.mark.gpu
 
 ROWS, WIDTH = 2**24 + 301, 144
 # The first rows, those on either side of 2^31 bytes and 2^31 elements, and the last.
@@ -20,11 +20,13 @@ SAMPLES = [slice(row - 200, row + 200) for row in (200, 2**30 // WIDTH, 2**31 //
 
 
 @pytest.fixture(autouse=True)
-def _one_at_a_time(tmp_path_factory):
-    """Each test takes up to 16 GiB, so workers take turns however the tests were dealt out."""
-    if torch.cuda.get_device_properties(0).total_memory < 22 * 2**30:
+def _take_turns(request, tmp_path_factory):
+    """Each test takes up to 16 GiB, so only a few workers may run one at the same time."""
+    slots = torch.cuda.get_device_properties(0).total_memory // (22 * 2**30)
+    if not slots:
         pytest.skip("needs a GPU with 24 GB")
-    with FileLock(tmp_path_factory.getbasetemp().parent / "large.lock"):
+    slot = request.session.items.index(request.node) % slots
+    with FileLock(tmp_path_factory.getbasetemp().parent / f"large-{slot}.lock"):
         yield
         gc.collect()
         torch.cuda.empty_cache()

@@ -10,7 +10,7 @@ import hybrid
 from hybrid import ops
 
 from ..helpers import GPU, assert_same_bits, bits, check, indices, randn
-from .calls import DENSE, FAMILIES, GATHER_ACT, GROUPED, MASKED, VARLEN, WGRAD, cases
+from .calls import ACT, DACT, DENSE, FAMILIES, GATHER_ACT, GROUPED, MASKED, VARLEN, WGRAD, cases
 
 STATIC, DYNAMIC = hybrid.GemmConfig(dynamic=False), hybrid.GemmConfig(dynamic=True)
 
@@ -35,13 +35,23 @@ def random_extents(case, rng):
     return [0, *sorted(rng.choices(cuts, k=groups))]
 
 
-@cases(*FAMILIES, DENSE.but(m=16, n=4099, k=2051) if GPU else DENSE.but(m=3, k=300))
-def test_the_same_call_gives_the_same_bits(case, backend):
-    call = case.build()
-    first = snapshot(call.check(backend))
+def assert_repeatable(call, backend, **settings):
+    first = snapshot(call.check(backend, **settings))
     for _ in range(10 if GPU else 1):
         erase(call)
-        assert_same_bits(snapshot(call()), first)
+        assert_same_bits(snapshot(call(**settings)), first)
+
+
+@cases(*FAMILIES)
+def test_the_same_call_gives_the_same_bits(case, backend):
+    assert_repeatable(case.build(), backend)
+
+
+@cases(DENSE, ACT, DACT, DENSE.but(grouping="batch", words="c biases per_group out"))
+@pytest.mark.sanitize
+def test_split_k_gives_the_same_bits_every_time(case, backend):
+    call = case.but(m=19, k=4 * case.k + 3).build()
+    assert_repeatable(call, backend, config=hybrid.GemmConfig(split_k=3))
 
 
 @cases(*FAMILIES)

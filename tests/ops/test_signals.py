@@ -46,10 +46,8 @@ def test_signals_end_at_sm_count(case, sm_count, backend):
         MASKED.but(lengths=(0, 0, 0)),
         pytest.param(MASKED.but(lengths=(5, 0, 1), spare=0, n=24), marks=pytest.mark.sanitize),
         MASKED.but(lengths=(2, 0, 1) * (200 if GPU else 3), spare=0, n=24),
-        MASKED.but(lengths=(0, 0), spare=0),
-        MASKED.but(n=0),
     ],
-    ids=["all_empty", "few_tiles", "many_groups", "no_rows", "no_columns"],
+    ids=["all_empty", "few_tiles", "many_groups"],
 )
 def test_signals_do_not_depend_on_the_size(case, backend):
     signals, sm_count = zeros(case, torch.uint32), 50 if GPU else 1

@@ -4,9 +4,11 @@ from . import integrations, ops
 from ._explain import explain
 from ._settings import use_backend
 from .config import GemmConfig
+from .quantized import QuantizedTensor
 
 __all__ = [
     "GemmConfig",
+    "QuantizedTensor",
     "explain",
     "integrations",
     "ops",

@@ -5,6 +5,7 @@ from ._gemm import gemm, gemm_act, gemm_dact, gemm_symmetric
 from ._grouped_mm import grouped_mm
 from ._linear import linear, mlp
 from ._moe import moe
+from ._quantize import quantize
 from ._routing import cu_seqlens, route
 
 __all__ = [
@@ -19,5 +20,6 @@ __all__ = [
     "linear",
     "mlp",
     "moe",
+    "quantize",
     "route",
 ]

@@ -148,10 +148,16 @@ def _tiling(problem: Problem, variant: Variant, config: GemmConfig) -> Tiling:
 
 def _term_layouts(problem: Problem, row_sums: Layout | None) -> Terms:
     return Terms(
-        *map(layout_of, (problem.out, problem.postact, problem.c)),
-        *map(strides_of, (problem.bias, problem.alpha, problem.beta, problem.row_scale)),
-        *map(strides_of, (problem.amax, problem.signals)),
-        row_sums,
+        out=layout_of(problem.out),
+        postact=layout_of(problem.postact),
+        c=layout_of(problem.c),
+        bias=strides_of(problem.bias),
+        alpha=strides_of(problem.alpha),
+        beta=strides_of(problem.beta),
+        row_scale=strides_of(problem.row_scale),
+        amax=strides_of(problem.amax),
+        signals=strides_of(problem.signals),
+        row_sums=row_sums,
     )
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -25,7 +25,7 @@ def describe(device: torch.device) -> Device:
     """The `Device` that a tensor's ``.device`` stands for."""
     if device.type != "cuda":
         return Device("cpu")
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     return Device(
         kind="hip" if torch.version.hip else "cuda",
         name=gpu.name,

@@ -1,10 +1,13 @@
 """Chooses the backend of a call, and says why the better ones were passed over."""
 
+import sys
+import traceback
 import warnings
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
 from functools import cache
 from importlib import import_module
+from itertools import takewhile
 from typing import cast
 
 import torch
@@ -104,8 +107,15 @@ def warn_if_slow(decision: Decision, problem: Problem, device: Device) -> None:
         warnings.warn(
             f"hybrid: {decision.what} runs on {decision.backend}, not on the faster cute_sm90: "
             f"{reason}. Pass backend={decision.backend!r} if that is intended.",
-            stacklevel=6,  # the caller of the op, where no autograd or compiler lies between
+            stacklevel=_stacklevel_of_user(),
         )
+
+
+def _stacklevel_of_user() -> int:
+    """As `warnings.warn` in our caller counts it, the first frame outside hybrid and torch."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
+    return 1 + len(list(takewhile({"hybrid", "torch"}.__contains__, packages)))
 
 
 def light_backend(device: torch.device, backend: str | None) -> str:

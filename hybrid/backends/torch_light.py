@@ -64,5 +64,5 @@ def route(topk_ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
     experts, choices = torch.where(valid, ids, num_experts).sort(stable=True)
     boundaries = torch.searchsorted(experts, torch.arange(num_experts + 1, device=ids.device))
     rows = torch.where(valid, choices.argsort(), -1)
-    tokens = choices // max(topk_ids.shape[1], 1)
+    tokens = torch.where(experts < num_experts, choices // max(topk_ids.shape[1], 1), -1)
     return boundaries.int(), tokens.int(), rows.int().view(topk_ids.shape)

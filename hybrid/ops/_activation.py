@@ -74,13 +74,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    options = {"gate_interleave": ctx.gate_interleave, "backend": ctx.backend}
-    return (
-        dactivation(grad, *ctx.saved_tensors, activation=ctx.activation, **options),
-        None,
-        None,
-        None,
+    (x,) = ctx.saved_tensors
+    dx = dactivation(
+        grad, x, ctx.activation, gate_interleave=ctx.gate_interleave, backend=ctx.backend
     )
+    return dx, None, None, None
 
 
 class _Differentiable(torch.autograd.Function):

@@ -1,6 +1,6 @@
 """The arguments of any GEMM op as one record, and the checks that need only their shapes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,8 +57,25 @@ class Call(NamedTuple):
 
 READ = slice(0, Call._fields.index("out"))
 WRITTEN = slice(READ.stop, Call._fields.index("alpha"))
-TENSORS = slice(0, WRITTEN.stop)
-OPTIONS = slice(Call._fields.index("op"), None)
+_TENSORS = slice(WRITTEN.stop)
+_OPTIONS = slice(Call._fields.index("op"), None)
+
+
+def inputs_of(call: Call) -> Any:
+    return call[READ]
+
+
+def outputs_of(call: Call) -> Any:
+    return call[WRITTEN]
+
+
+def tensors_of(call: Call) -> Any:
+    return call[_TENSORS]
+
+
+def options_of(call: Call) -> Any:
+    return call[_OPTIONS]
+
 
 # What a GEMM op yields, in the roles of `Operands`: out, postact and drow_scale.
 Results = tuple[Tensor | None, Tensor | None, Tensor | None]

@@ -23,7 +23,7 @@ def check_tensor(
     ndim: int | tuple[int, ...] | None = None,
 ) -> None:
     if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} is a {type(tensor).__name__}; expected a tensor")
+        raise TypeError(f"{name} has type {type(tensor).__name__}; expected a tensor")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} is sparse or nested; expected a dense tensor")
     if tensor.dtype not in dtypes:

@@ -13,7 +13,16 @@ from ..backends import Launch
 from ..config import GemmConfig
 from ..device import Device, describe
 from ..problem import Operands, Problem
-from ._call import OPTIONS, TENSORS, WRITTEN, Call, Geometry, Results, check
+from ._call import (
+    Call,
+    Geometry,
+    Results,
+    check,
+    inputs_of,
+    options_of,
+    outputs_of,
+    tensors_of,
+)
 from ._checks import check_range
 from ._modes import on_device, plain_eager
 from ._overlap import overlap_check
@@ -67,15 +76,14 @@ def plain_product(a: Any, b: Any, backend: str | None) -> Tensor | None:
 
 def execute(call: Call) -> Results:
     """Checks, allocates and launches, unseen by autograd."""
-    tensors: Any = call[TENSORS]
     try:
         key = (
-            call[OPTIONS],
+            options_of(call),
             call.beta == 0.0,
             call.a.dtype is torch.float32 and allow_tf32(),
             *[
                 t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15)
-                for t in tensors
+                for t in tensors_of(call)
             ],
         )
         plan = _plans.get(key)
@@ -89,10 +97,10 @@ def execute(call: Call) -> Results:
         _check_indices(call, geometry)
     if check_overlap is not None:
         check_overlap(call)
-        torch.autograd.graph.increment_version([t for t in tensors[WRITTEN] if t is not None])
+        torch.autograd.graph.increment_version([t for t in outputs_of(call) if t is not None])
 
-    a, b, c, bias, alpha, beta, row_scale, cu_m, cu_k, masked_m, a_idx, order = tensors[:12]
-    out, postact, amax, signals = tensors[WRITTEN]
+    a, b, c, bias, alpha, beta, row_scale, cu_m, cu_k, masked_m, a_idx, order = inputs_of(call)
+    out, postact, amax, signals = outputs_of(call)
     new_out, new_postact, new_drow_scale = geometry.allocations
     if new_out:
         out = a.new_empty(new_out[0], dtype=new_out[1])
@@ -135,7 +143,7 @@ def _make_plan(call: Call) -> _Plan:
     geometry = check(call)
     if call.a.is_meta:
         return _Plan(lambda operands: None, geometry, None, None)
-    writes = any(tensor is not None for tensor in call[WRITTEN])
+    writes = any(tensor is not None for tensor in outputs_of(call))
     check_overlap = overlap_check(call) if writes else None
     gpu = call.a.device.index if call.a.is_cuda else None
     if geometry.groups == 0 or (0 in geometry.product and call.signals is None):

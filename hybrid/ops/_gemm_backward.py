@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..backends.torch import group_boundaries
 from . import _gemm  # which imports this module, so its names are looked up late
-from ._call import READ, Call
+from ._call import READ, Call, inputs_of
 from ._modes import missing_gradient
 
 _DIFFERENTIABLE = ("a", "b", "c", "bias")
@@ -25,7 +25,7 @@ def _missing(call: Call, field: str) -> str | None:
 
 def save(ctx: Any, call: Call) -> None:
     """Keeps what `gradients` needs, and no tensor that it would not read."""
-    inputs: dict[str, Any] = dict(zip(Call._fields, call[READ], strict=False))
+    inputs: dict[str, Any] = dict(zip(Call._fields, inputs_of(call), strict=False))
     ctx.wanted = {
         field: (list(t.shape), t.dtype, t.ndim > 1 and t.stride(-1) != 1, _missing(call, field))
         for field, t in inputs.items()

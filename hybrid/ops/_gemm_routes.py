@@ -11,7 +11,18 @@ from torch.compiler import is_compiling
 from ..config import GemmConfig
 from ..dispatch import recording
 from . import _gemm_backward
-from ._call import READ, TENSORS, WRITTEN, Call, Results, argument_name, check
+from ._call import (
+    READ,
+    WRITTEN,
+    Call,
+    Results,
+    argument_name,
+    check,
+    inputs_of,
+    options_of,
+    outputs_of,
+    tensors_of,
+)
 from ._execute import decide, execute
 from ._modes import autocast, needs_grad, refuse_backward, traced
 
@@ -20,12 +31,12 @@ def run(call: Call) -> Any:
     """The `Results` of `call`, by the cheapest route that PyTorch's current modes allow."""
     a, b = autocast(call.a, call.b)
     if a is not call.a or b is not call.b:
-        call = Call(a, b, *call[2:])
-    tensors = call[TENSORS]
+        call = call._replace(a=a, b=b)
+    tensors = tensors_of(call)
     runner = _run_registered if traced(*tensors) else execute
     if not needs_grad(*tensors):
         return runner(call)
-    if any(tensor is not None for tensor in call[WRITTEN]):
+    if any(tensor is not None for tensor in outputs_of(call)):
         return _run_in_place(runner, call)
     return _Differentiable.apply(*call) if runner is execute else runner(call)
 
@@ -55,7 +66,7 @@ def _run_in_place(runner: Any, call: Call) -> Any:
     with torch.no_grad():
         results = runner(call)
     what = f"ops.{call.op} with an output argument"
-    return tuple(t if t is None else refuse_backward(what, t, *call[TENSORS]) for t in results)
+    return tuple(t if t is None else refuse_backward(what, t, *tensors_of(call)) for t in results)
 
 
 # torch.library lets only an op that mutates nothing have a backward, so there are two ops. Both
@@ -99,11 +110,11 @@ def _to_call(arguments: tuple[Any, ...]) -> Call:
     return Call._make([*rest, config and _decode(tuple(config))])
 
 
-def _real(*arguments: Any) -> tuple[Tensor, ...]:
+def _real(*arguments: Any) -> tuple[Tensor | None, ...]:
     call = _to_call(arguments)
     given = (call.out, call.postact_out, None)
     return tuple(
-        call.a.new_empty(0) if result is own else result  # type: ignore[misc]
+        call.a.new_empty(0) if result is own else result
         for result, own in zip(execute(call), given, strict=True)
     )
 
@@ -144,11 +155,11 @@ def _run_registered(call: Call) -> Results:
         geometry = check(call)  # before the schema's own, less helpful errors
         if (decisions := recording.get()) is not None:
             decisions.append(decide(call, geometry)[0])
-    rest = (*call[WRITTEN.stop : -1], _encode(call.config))
-    if any(tensor is not None for tensor in call[WRITTEN]):
-        out, postact, drow_scale = _mutating(*call[TENSORS], *rest)
+    rest = (call.alpha, call.beta, *options_of(call)[:-1], _encode(call.config))
+    if any(tensor is not None for tensor in outputs_of(call)):
+        out, postact, drow_scale = _mutating(*tensors_of(call), *rest)
     else:
-        out, postact, drow_scale = _functional(*call[READ], *rest)
+        out, postact, drow_scale = _functional(*inputs_of(call), *rest)
     has_postact = call.op in ("gemm_act", "gemm_dact")
     return (
         out if call.out is None and call.store_preact else call.out,

@@ -19,7 +19,7 @@ def traced(*tensors: Any) -> bool:
     """
     if is_compiling() or _len_torch_dispatch_stack():
         return True
-    for t in tensors:  # noqa: SIM110 - a generator takes twice as long
+    for t in tensors:  # any() would take twice as long
         if t is not None and type(t) not in _PLAIN_TYPES and isinstance(t, Tensor):
             return True
     return False

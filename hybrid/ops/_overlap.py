@@ -7,7 +7,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ._call import TENSORS, WRITTEN, Call, argument_name
+from ._call import (
+    WRITTEN,
+    Call,
+    argument_name,
+    tensors_of,
+)
 from ._problem import reads_c
 
 _C, _OUT = Call._fields.index("c"), Call._fields.index("out")
@@ -17,7 +22,7 @@ def overlap_check(call: Call) -> Callable[[Call], None]:
     """The check for all calls with the shapes and strides of `call`, wherever their tensors lie."""
     spans = [
         (index, _span(tensor))
-        for index, tensor in enumerate(call[TENSORS])
+        for index, tensor in enumerate(tensors_of(call))
         if isinstance(tensor, Tensor) and tensor.numel() and (index != _C or reads_c(call))
     ]
     outputs = [(index, span) for index, span in spans if index >= WRITTEN.start]

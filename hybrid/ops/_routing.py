@@ -26,6 +26,7 @@ def route(
 
     cu_seqlens (num_experts+1,) bounds each expert's sorted rows, and a_idx (T*k,) is each sorted
     row's token. rows (T, k) is each choice's sorted row, or -1 for an id outside [0, num_experts).
+    Such ids are skipped, which leaves a tail of -1 in a_idx.
     """
     check_tensor("topk_ids", topk_ids, INDICES, ndim=2)
     check_count("num_experts", num_experts, 1)

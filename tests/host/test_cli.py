@@ -1,0 +1,53 @@
+import sys
+
+import pytest
+import torch
+
+from hybrid import ops
+from hybrid.__main__ import main
+from hybrid._cli import demo
+from tests.conftest import HAS_GPU, HOPPER
+
+BEST = "cute_sm90" if HOPPER else "triton" if HAS_GPU else "torch"
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["hybrid", *arguments])
+        main()
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_info_names_the_backend_of_each_op(command):
+    text = command("info")
+    assert torch.__version__.split("+")[0] in text
+    rows = {line.split("  ")[0]: line for line in text.splitlines()}
+    for name in ("gemm", "gemm_act", "gemm_dact", "gemm_symmetric", "mlp", "moe"):
+        assert BEST in rows[name].split(":")[0]
+
+
+def test_info_says_why_a_forced_backend_cannot_run(command, monkeypatch):
+    monkeypatch.setenv("HYBRID_BACKEND", "cute_sm90")
+    assert "'cute_sm90' is forced, but cannot run gemm" in command("info")
+
+
+def test_demo_checks_and_times(command):
+    text = command("demo", "--tokens", "64")
+    assert f"Backend: {BEST}." in text
+    assert ("No GPU found" in text) == (not HAS_GPU)
+    assert "grad w2" in text and "TFLOP/s" in text
+
+
+def test_demo_fails_on_a_wrong_result(monkeypatch):
+    gemm = ops.gemm
+    monkeypatch.setattr(ops, "gemm", lambda a, b: gemm(a, b, alpha=1.05))
+    with pytest.raises(SystemExit, match="more than twice"):
+        demo.run(torch.device("cpu"), 16)
+
+
+def test_demo_refuses_a_bad_token_count(command):
+    with pytest.raises(SystemExit, match="2"):
+        command("demo", "--tokens", "0")

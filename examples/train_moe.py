@@ -7,6 +7,7 @@ The model is bf16 on a GPU. With no GPU it is tiny and fp32, and shows only that
 """
 
 import argparse
+import gc
 import inspect
 import statistics
 import time
@@ -51,6 +52,7 @@ def build(implementation: str) -> torch.nn.Module:
 
 
 def train(implementation: str, batches: torch.Tensor) -> Run:
+    gc.collect()  # so that the last run's model does not count towards this one's peak
     model = build(implementation).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4, fused=True)
     if GPU:

@@ -135,6 +135,7 @@ def _backward(
     # the GEMMs gather `grad` as it is, and the scale's gradient needs no expert's output.
     grad = row_major(grad)
     scale = kernels.sort_weights(weights, rows, count)
+    hidden: Any = None
     if need_x or need_w1 or need_b1 or need_weights:
         dpreact, hidden, dscale = gemm_dact(
             grad,
@@ -147,8 +148,8 @@ def _backward(
             a_idx=a_idx,
             **options._asdict(),
         )
-    else:
-        hidden = activate(preact, **options._asdict()).mul_(scale[:, None]) if need_w2 else None
+    elif need_w2:
+        hidden = activate(preact, **options._asdict()).mul_(scale[:, None])
     if need_w2:
         dw2 = gemm(grad.T, hidden, out=torch.empty_like(w2), **by_depth)
     del hidden

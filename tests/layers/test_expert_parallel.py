@@ -93,6 +93,7 @@ def test_two_and_four_ranks_equal_one_process(tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.timeout(120, method="thread")
 def test_one_rank_on_nccl_equals_no_group(tmp_path, monkeypatch, device):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     store = dist.FileStore(str(tmp_path / "store"), 1)

@@ -121,6 +121,7 @@ def test_reentrant_checkpointing():
 @pytest.mark.parametrize(
     ("case", "compiler"), [*((case, "aot_eager") for case in CASES), (moe_case, "inductor")]
 )
+@pytest.mark.timeout(120, method="thread")
 def test_compiles_once_for_all_token_counts(case, compiler):
     op, inputs = case(40)
     compiled = torch.compile(op, fullgraph=True, dynamic=True, backend=compiler)

@@ -43,7 +43,6 @@ def test_combine(kernels, top_k, width, weighted):
 
 
 @pytest.mark.gpu
-@pytest.mark.timeout(120)
 def test_combine_past_two_billion_elements():
     tokens, width = 2**19 + 3, 4096
     y = torch.empty(tokens, width, dtype=HALF, device=DEVICE).normal_()

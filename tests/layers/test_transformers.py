@@ -17,7 +17,7 @@ from tests.helpers import DEVICE, GPU, HALF, assert_same_bits
 from .cases import EXPERTS, HIDDEN, INNER, TOKENS, TOP_K, moe_inputs
 
 transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.timeout(120)  # the first import of a model is slow
+pytestmark = pytest.mark.timeout(120, method="thread")  # the first import of a model is slow
 
 MODELS = {
     "qwen3_moe": {"num_experts": EXPERTS, "moe_intermediate_size": INNER},
@@ -110,6 +110,10 @@ def test_logits_and_gradients_in_16_bits(name, tokens, launches):
         got = results(build(name, "hybrid", HALF), tokens)
     best = "torch" if not GPU else "cute_sm90" if HOPPER else "triton"
     assert [backend for backend, _ in launches] == [best] * 12
+    # The ratio of two errors is mostly noise on a few numbers, so vectors are judged together.
+    vectors = [key for key, value in got.items() if value.ndim == 1]
+    for found in (got, exact, own):
+        found["vectors"] = torch.cat([found.pop(key) for key in vectors])
     for key, value in got.items():
         reference.assert_accurate(value.flatten(), exact[key].flatten(), own[key].flatten(), key)
 

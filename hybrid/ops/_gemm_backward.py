@@ -45,7 +45,7 @@ def gradients(ctx: Any, *output_grads: Tensor | None) -> list[Tensor | None]:
     grad = next(g for g in output_grads if g is not None)
     results = dict.fromkeys(Call._fields[READ])
     # Forward has already settled the dtypes, whether or not backward runs under autocast.
-    with torch.autocast(grad.device.type, enabled=False):
+    with torch.autocast("cuda" if grad.is_cuda else "cpu", enabled=False):
         if "a" in ctx.wanted or "b" in ctx.wanted:
             operand = _as_operand(call, grad, ctx.operand_dtype)
         for field, (shape, dtype, column_major, missing) in ctx.wanted.items():

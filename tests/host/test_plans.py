@@ -67,6 +67,6 @@ def test_an_empty_result_launches_nothing_unless_it_must_signal(launches):
 
 
 def test_meta_tensors_give_shapes():
-    x = torch.empty(4, 8, dtype=torch.bfloat16, device="meta")
-    assert ops.gemm(x, x.T).shape == (4, 4)
+    x = torch.empty(4, 8, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    assert torch.autograd.grad(ops.gemm(x, x.T).sum(), x)[0].shape == (4, 8)
     assert ops.gemm_act(x, x.T, "swiglu")[1].shape == (4, 2)

@@ -129,7 +129,7 @@ def _plan_kernel(
 def _plan_split(
     problem: Problem, variant: Variant, config: GemmConfig, device: Device, arch: str
 ) -> Launch:
-    """Partial products in fp32, which a Triton kernel sums in order and takes through the epilogue."""
+    """Partial products in fp32. A Triton kernel sums them in order and applies the epilogue."""
     assert config.split_k
     m, n = problem.m, problem.n
     shape = (_slices(problem, variant, config.split_k)[1], problem.groups, m, n)

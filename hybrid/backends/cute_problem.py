@@ -68,6 +68,9 @@ def _matrix_flaw(problem: Problem, name: str) -> str | None:
             f"{name} has strides ({matrix.row_stride}, {matrix.col_stride}), but must be "
             f"{orders[_required_order(problem, name)]} with lines a multiple of 16 bytes apart"
         )
+    line = (matrix.cols if storage.row_major else matrix.rows) * matrix.dtype.itemsize
+    if name in ("out", "postact") and line % 16:
+        return f"TMA would write past the end of each line of {name}, up to a multiple of 16 bytes"
     group_pitch = matrix.group_stride * matrix.dtype.itemsize
     if group_pitch % 16 or group_pitch >= _MAX_GROUP_PITCH:
         return f"the matrices of {name} are not a multiple of 16 bytes apart"

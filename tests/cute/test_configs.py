@@ -53,8 +53,9 @@ ON_REQUEST = [
 @each(DEFAULTS + ON_REQUEST)
 @pytest.mark.parametrize("majors", [("row", "col"), ("col", "row")], ids="-".join)
 def test_product(config, majors):
-    a, b = operands(M, N - 3, K - 5, groups=2, majors=majors)
-    out = poisoned(2, M, N - 3, major=majors[0])
+    m, n = (M, N) if majors[0] == "row" else (N, M)
+    a, b = operands(m, n, K - 5, groups=2, majors=majors)
+    out = poisoned(2, m, n, major=majors[0])
     check(ops.gemm, a, b, out=out, config=replace(config, split_k=1), **FEW_SMS)
 
 

@@ -1,0 +1,1 @@
+"""Benchmarks of hybrid beside its peers. See ``python -m bench --help``."""

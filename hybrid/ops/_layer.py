@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..dispatch import recording
+from ._gemm import gemm
 from ._modes import needs_grad, traced
 
 
@@ -32,6 +33,11 @@ def first_order_only(name: str) -> None:
         raise NotImplementedError(
             f"hybrid.ops.{name} has no double backward, so create_graph=True cannot pass through it"
         )
+
+
+def weight_gradient(a: Tensor, b: Tensor, out: Tensor, **options: Any) -> Tensor:
+    """`gemm` into `out`. With no tokens it is zero, even under a backend that declines K = 0."""
+    return gemm(a, b, out=out, **options) if b.shape[0] else out.zero_()
 
 
 def differentiable(

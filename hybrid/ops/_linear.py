@@ -9,7 +9,7 @@ from torch import Tensor
 from ._activation import activation as activate
 from ._activation import dactivation
 from ._gemm import gemm, gemm_act, gemm_dact
-from ._layer import Options, differentiable
+from ._layer import Options, differentiable, weight_gradient
 from ._layer_inputs import (
     activated_width,
     addressable,
@@ -99,7 +99,7 @@ def _projection_gradients(
     if needs[0]:
         dx = gemm(grad, weight, backend=backend)
     if needs[1]:
-        dweight = gemm(grad.T, addressable(x), out=torch.empty_like(weight), backend=backend)
+        dweight = weight_gradient(grad.T, addressable(x), torch.empty_like(weight), backend=backend)
     if needs[2]:
         dbias = grad.sum(0, dtype=torch.promote_types(grad.dtype, bias.dtype)).to(bias.dtype)
     return dx, dweight, dbias

@@ -14,7 +14,7 @@ from torch import Tensor
 from ._activation import activation as activate
 from ._checks import FLOATS, INDICES, check_shape, check_tensor
 from ._gemm import gemm, gemm_act, gemm_dact
-from ._layer import Options, differentiable
+from ._layer import Options, differentiable, weight_gradient
 from ._layer_inputs import (
     activated_width,
     as_rows,
@@ -151,7 +151,7 @@ def _backward(
     elif need_w2:
         hidden = activate(preact, **options._asdict()).mul_(scale[:, None])
     if need_w2:
-        dw2 = gemm(grad.T, hidden, out=torch.empty_like(w2), **by_depth)
+        dw2 = weight_gradient(grad.T, hidden, torch.empty_like(w2), **by_depth)
     del hidden
     if need_b2:
         db2 = torch.empty_like(b2).copy_(kernels.group_sums(grad, cu_seqlens, a_idx, scale))
@@ -169,7 +169,7 @@ def _backward(
         dx = kernels.combine(dx, rows, None)
     if need_w1:
         dw1 = torch.empty_like(w1)
-        gemm(row_major(x).T, dpreact, out=dw1.mT, **by_depth)
+        weight_gradient(row_major(x).T, dpreact, dw1.mT, **by_depth)
     return dx, dw1, db1, dw2, db2, dweights, None, None, None, None
 
 

@@ -76,7 +76,7 @@ def test_a_token_with_no_experts_may_be_nan(backend):
 
 
 @pytest.mark.parametrize("case", ["no tokens", "no choices", "all skipped"])
-def test_nothing_to_compute(backend, case):
+def test_nothing_to_compute(backend, launches, case):
     inputs = gpt_oss_inputs(
         tokens=0 if case == "no tokens" else TOKENS, top_k=0 if case == "no choices" else TOP_K
     )
@@ -85,6 +85,7 @@ def test_nothing_to_compute(backend, case):
     for name, value in evaluate(ops.moe, inputs, torch.randn_like(inputs["x"])).items():
         assert value.shape == inputs["x" if name == "out" else name].shape
         assert not value.any(), name
+    assert [name for name, _ in launches] == [backend] * (6 if case == "all skipped" else 0)
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def python(*arguments, cwd, **environment):
 @pytest.mark.offline
 def test_wheel_holds_only_hybrid_and_runs(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    for folder in (*FOLDERS, "tests", "bench"):
+    for folder in (*FOLDERS, "tests"):
         ignore = shutil.ignore_patterns("__pycache__")
         shutil.copytree(ROOT / folder, source / folder, symlinks=True, ignore=ignore)
     for file in ("pyproject.toml", "README.md"):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backends.torch import group_boundaries
+from ..dispatch import light_backend
 from . import _gemm  # which imports this module, so its names are looked up late
 from ._call import READ, Call, inputs_of
 from ._modes import missing_gradient
@@ -73,7 +74,14 @@ def _product(call: Call, x: Tensor, y: Tensor, column_major: bool, **options: An
     if column_major:
         return _product(call, y.mT, x.mT, False, **options).mT
     alpha = call.alpha if call.alpha_tensor is None else call.alpha_tensor
-    return _gemm.gemm(x, y, alpha=alpha, backend=call.backend, sm_count=call.sm_count, **options)
+    return _gemm_like(call, x, y, alpha=alpha, **options)
+
+
+def _gemm_like(call: Call, x: Tensor, y: Tensor, **options: Any) -> Tensor:
+    """A GEMM with the backend and the SMs of `call`."""
+    # An empty result runs on any backend, so its gradient must too, though CuTe declines K = 0.
+    backend = light_backend(y.device, call.backend) if y.shape[-2] == 0 else call.backend
+    return _gemm.gemm(x, y, backend=backend, sm_count=call.sm_count, **options)
 
 
 def _batched_product(
@@ -135,14 +143,8 @@ def _grad_bias(call: Call, grad: Tensor) -> Tensor:
             grad.shape[0] if grad.ndim == 3 else 1, grad.shape[-1]
         )
     ones = grad.new_ones(grad.shape[0], 8).mT  # eight rows keep it 16-byte aligned
-    sums = _gemm.gemm(
-        ones,
-        grad.contiguous(),
-        cu_seqlens_k=call.cu_seqlens_m,
-        out_dtype=torch.float32,
-        backend=call.backend,
-        sm_count=call.sm_count,
-    )
+    groups = call.cu_seqlens_m
+    sums = _gemm_like(call, ones, grad.contiguous(), cu_seqlens_k=groups, out_dtype=torch.float32)
     return sums[:, 0]
 
 

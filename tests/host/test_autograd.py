@@ -105,6 +105,14 @@ def test_gradients_of_degenerate_shapes(a_shape, b_shape):
     torch.testing.assert_close(gradients(ops.gemm, tensors, grad), expected)
 
 
+def test_no_rows_give_zero_gradients_on_each_backend(backend):
+    new = partial(leaf, dtype=HALF, device=DEVICE)
+    tensors = {"a": new(0, K), "b": new(G, K, N), "bias": new(G, N)}
+    function = partial(ops.gemm, cu_seqlens_m=cumulative([0] * G))
+    for got, tensor in zip(gradients(function, tensors, new(0, N)), tensors.values(), strict=True):
+        assert torch.equal(got, torch.zeros_like(tensor))
+
+
 def test_only_the_needed_gradient_is_computed_or_kept_for(launches):
     x, frozen, saved = leaf(M, K), torch.randn(K, N), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):

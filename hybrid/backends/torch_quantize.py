@@ -74,13 +74,14 @@ def quantize(
         scales.copy_(_power_of_two(amax, largest, round_up))
     elif format.scale is FP32:
         scales.copy_(_divide(amax, largest).clamp(min=_SMALLEST_FP32_SCALE))
+        scales.masked_fill_(amax.isnan(), math.nan)  # the same NaN on every device
     if global_scale is None:
         divisors = _decode(scales, format.scale)
     else:
         peak = pad(x.abs().nan_to_num(0, 0).flatten(-2), (0, 1)).amax(-1)
         global_scale.copy_(_divide(peak, largest * E4M3.largest).clamp(min=_SMALLEST_FP32_SCALE))
         outer = global_scale[..., None, None]
-        scales.copy_(_encode((_divide(amax, largest) / outer).clamp(_SMALLEST_E4M3_SCALE), E4M3))
+        scales.copy_(_encode((amax / (outer * largest)).clamp(min=_SMALLEST_E4M3_SCALE), E4M3))
         divisors = _decode(scales, E4M3) * outer
     data.copy_(_encode(x / _spread(divisors, format, *x.shape[-2:]), format.element))
 
@@ -91,3 +92,27 @@ def dequantize(
     factors = _spread(_decode(scales, format.scale), format, *out.shape[-2:])
     values = _decode(data, format.element) * factors
     out.copy_(values if global_scale is None else values * global_scale[..., None, None])
+
+
+def _padded_rows(rows: int, strips: int, offsets: Tensor) -> Tensor:
+    """Where each row goes once group g starts at strip offset // 128 + g; past the end if nowhere."""
+    offsets = offsets.clamp(0, rows).long().cummax(0).values
+    row = torch.arange(rows, device=offsets.device)
+    group = torch.searchsorted(offsets, row, right=True) - 1
+    inside = (group >= 0) & (group < len(offsets) - 1)
+    return torch.where(inside, row - offsets[group] % 128 + group * 128, strips * 128)
+
+
+def swizzle(plain: Tensor, swizzled: Tensor, offsets: Tensor | None, inverse: bool) -> None:
+    """Fills `swizzled` from `plain`, or the other way round."""
+    *batch, rows, cols = plain.shape
+    strips, atoms = swizzled.shape[-5:-3]
+    places = slice(rows) if offsets is None else _padded_rows(rows, strips, offsets)
+    padded = plain.new_zeros(*batch, strips * 128 + 1, atoms * 4)
+    as_atoms = padded[..., :-1, :].view(*batch, strips, 4, 32, atoms, 4).transpose(-4, -2)
+    if inverse:
+        as_atoms.copy_(swizzled)
+        plain.copy_(padded[..., places, :cols])
+    else:
+        padded[..., places, :cols] = plain
+        swizzled.copy_(as_atoms)

@@ -7,6 +7,7 @@ from ._linear import linear, mlp
 from ._moe import moe
 from ._quantize import quantize
 from ._routing import cu_seqlens, route
+from ._swizzle import swizzle_scales, unswizzle_scales
 
 __all__ = [
     "activation",
@@ -22,4 +23,6 @@ __all__ = [
     "moe",
     "quantize",
     "route",
+    "swizzle_scales",
+    "unswizzle_scales",
 ]

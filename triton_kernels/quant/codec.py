@@ -1,0 +1,156 @@
+"""Converts between floats and the narrow encodings, exactly and on any GPU.
+
+Encodings go by name: "e4m3", "e5m2", "e2m1", "e8m0" and "fp32". The narrow ones are handled as
+bytes, since not every GPU has types for them.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+from ..interpreter import INTERPRETED
+
+INFINITY = tl.constexpr(0x7F800000)  # as the bits of an fp32
+_FP8_NAN = tl.constexpr(0x7F)
+_ROUNDER = tl.constexpr(2.0**23)  # adding this leaves the nearest integer in an fp32's low bits
+
+
+@triton.jit
+def to_bits(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def from_bits(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """x as fp32. The interpreter's own cast gets bf16's subnormals wrong."""
+    if x.dtype == tl.bfloat16:
+        x = from_bits(x.to(tl.uint16, bitcast=True).to(tl.int32) << 16)
+    return x.to(tl.float32)
+
+
+@triton.jit
+def _half(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def decode_nibbles(raw: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The even and the odd e2m1 elements of some bytes, as fp16."""
+    # Moved into fp16's fields, an element is right but for the bias, even if it is subnormal.
+    bits = raw.to(tl.uint16)
+    even = _half((bits & 0x07) << 9 | (bits & 0x08) << 12)
+    odd = _half((bits & 0x70) << 5 | (bits & 0x80) << 8)
+    return even * 2.0**14, odd * 2.0**14
+
+
+@triton.jit
+def decode(raw: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """Elements as fp16, which holds them all exactly. e2m1 doubles the last dimension."""
+    if ELEMENT == "e2m1":
+        even, odd = decode_nibbles(raw)
+        values = tl.interleave(even, odd)
+    elif ELEMENT == "e5m2":
+        values = _half(raw.to(tl.uint16) << 8)
+    elif not INTERPRETED and cuda_capability_geq(8, 9):
+        values = raw.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        bits = raw.to(tl.uint16)
+        size = bits & 0x7F
+        values = _half(tl.where(size == _FP8_NAN, 0x7FFF, size << 7 | (bits & 0x80) << 8)) * 2.0**8
+    return values
+
+
+@triton.jit
+def decode_scales(raw: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
+    """Scales as fp32."""
+    if SCALE == "e8m0":
+        # The top bit of the fraction turns 0 into the subnormal 2^-127, and Inf into NaN.
+        exponent = raw.to(tl.int32)
+        scales = from_bits(exponent << 23 | tl.where((exponent + 1) & 0xFE == 0, 1 << 22, 0))
+    elif SCALE == "fp32":
+        scales = raw
+    else:
+        scales = decode(raw, SCALE).to(tl.float32)
+    return scales
+
+
+@triton.constexpr_function
+def _convert_four(element: str) -> str:
+    convert = f"cvt.rn.satfinite.{element}x2.f32"
+    return f"{{ .reg .b16 a, b; {convert} a, $2, $1; {convert} b, $4, $3; mov.b32 $0, {{a, b}}; }}"
+
+
+@triton.jit
+def encode_fp8(x: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """The bytes nearest to fp32 x, ties to even, saturating. NaN becomes 0x7F."""
+    if not INTERPRETED and cuda_capability_geq(8, 9):
+        # Triton's own cast goes through fp16 on some GPUs, and so rounds twice.
+        codes = tl.inline_asm_elementwise(
+            _convert_four(ELEMENT), "=r,r,r,r,r", [x], tl.uint8, is_pure=True, pack=4
+        )
+    else:
+        FRACTION: tl.constexpr = 3 if ELEMENT == "e4m3" else 2
+        BIAS: tl.constexpr = 7 if ELEMENT == "e4m3" else 15
+        LARGEST: tl.constexpr = 0x7E if ELEMENT == "e4m3" else 0x7B
+        DROPPED: tl.constexpr = 23 - FRACTION
+        size = to_bits(x) & 0x7FFFFFFF
+        rebiased = size - ((127 - BIAS) << 23)
+        normal = (rebiased + (1 << DROPPED - 1) - 1 + (size >> DROPPED & 1)) >> DROPPED
+        subnormal = to_bits(from_bits(size) * 2.0 ** (BIAS + FRACTION - 1) + _ROUNDER) & 0xF
+        codes = tl.where(rebiased < 1 << 23, subnormal, tl.minimum(normal, LARGEST))
+        codes = tl.where(size > INFINITY, _FP8_NAN, codes | to_bits(x) >> 24 & 0x80).to(tl.uint8)
+    return codes
+
+
+@triton.jit
+def _unzip(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The even and the odd columns of a matrix."""
+    return tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+
+
+@triton.jit
+def _e2m1_magnitude(x: tl.tensor) -> tl.tensor:
+    """The code of |x| in the lowest three bits, with zeros up to bit 23."""
+    # Codes grow by one for each 0.5 up to 2, for each 1 up to 4, and for each 2 after that.
+    size = tl.abs(x)
+    code = tl.minimum(size * 2.0 + _ROUNDER, size + (_ROUNDER + 2))
+    code = tl.minimum(code, tl.minimum(size * 0.5 + (_ROUNDER + 4), _ROUNDER + 7))
+    return code.to(tl.uint32, bitcast=True)
+
+
+@triton.constexpr_function
+def _convert_eight() -> str:
+    pairs = (f"cvt.rn.satfinite.e2m1x2.f32 b{i}, ${2 * i + 2}, ${2 * i + 1};" for i in range(4))
+    return f"{{ .reg .b8 b0, b1, b2, b3; {' '.join(pairs)} mov.b32 $0, {{b0, b1, b2, b3}}; }}"
+
+
+@triton.jit
+def encode_e2m1(x: tl.tensor) -> tl.tensor:
+    """As `encode_fp8`, but each eight columns give one uint32, and NaN gives any code."""
+    even, odd = _unzip(x)
+    x04, x26 = _unzip(even)
+    x15, x37 = _unzip(odd)
+    x0, x4 = _unzip(x04)
+    x2, x6 = _unzip(x26)
+    x1, x5 = _unzip(x15)
+    x3, x7 = _unzip(x37)
+    columns = (x0, x1, x2, x3, x4, x5, x6, x7)
+    if not INTERPRETED and cuda_capability_geq(10):
+        words = tl.inline_asm_elementwise(
+            _convert_eight(), "=r,r,r,r,r,r,r,r,r", columns, tl.uint32, is_pure=True, pack=1
+        )
+    else:
+        # One multiply-add and one funnel shift for each element.
+        sizes = tl.zeros(x0.shape, tl.uint32)
+        signs = tl.zeros(x0.shape, tl.uint32)
+        for i in tl.static_range(7, -1, -1):
+            sizes = sizes * 16 + _e2m1_magnitude(columns[i])
+            signs = signs << 4 | columns[i].to(tl.uint32, bitcast=True) >> 28
+        # The last two elements leave the bits of _ROUNDER, 0x4B000000, in the sum.
+        words = (sizes - 0xFB000000) | signs & 0x88888888
+    return words

@@ -1,0 +1,149 @@
+"""Quantizes (rows, K) matrices in one pass, or in two if a scale depends on more than a tile."""
+
+import triton
+import triton.language as tl
+
+from ..layout import Layout
+from .codec import decode_scales, encode_e2m1, encode_fp8, from_bits, to_bits, widen
+from .scaling import divide, e8m0_scale, finite_or_nan, fp32_scale, is_finite, largest_magnitude
+from .tiles import Blocks, Tiling, locate, pointers
+
+_SMALLEST_E4M3 = tl.constexpr(2.0**-9)
+
+
+@triton.jit
+def _load_runs(
+    x: tl.tensor,
+    layout: Layout,
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    starts: tl.tensor,
+    RUN: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> tl.tensor:
+    """(rows, starts, RUN) values as fp32, loaded PIECE columns at a time.
+
+    Joining separate loads puts a whole run in one thread, so that a block needs few shuffles, its
+    scale is computed by few threads, and elements are packed without leaving their registers.
+    """
+    if RUN == PIECE:
+        cols = starts + tl.arange(0, PIECE)[None, None, :]
+        live = (rows < layout.rows) & (cols < layout.cols)
+        runs = widen(tl.load(pointers(x, layout, matrix, rows, cols), live, other=0.0))
+    else:
+        first = _load_runs(x, layout, matrix, rows, starts, RUN // 2, PIECE)
+        second = _load_runs(x, layout, matrix, rows, starts + RUN // 2, RUN // 2, PIECE)
+        halves = tl.permute(tl.join(first, second), (0, 1, 3, 2))
+        runs = tl.reshape(halves, (rows.shape[0], starts.shape[1], RUN))
+    return runs
+
+
+@triton.jit
+def _load(
+    x: tl.tensor,
+    layout: Layout,
+    tiling: Tiling,
+    program: tl.tensor,
+    RUN: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> tl.tensor:
+    """A program's tile as fp32, with zeros outside the matrix."""
+    matrix, down, across = locate(program, tiling)
+    rows = down * tiling.rows + tl.arange(0, tiling.rows)[:, None, None]
+    starts = across * tiling.k + tl.arange(0, tiling.k // RUN)[None, :, None] * RUN
+    runs = _load_runs(x, layout, matrix, rows, starts, RUN, PIECE)
+    return tl.reshape(runs, (tiling.rows, tiling.k))
+
+
+@triton.jit
+def _store(base: tl.tensor, layout: Layout, tiling: Tiling, tile: tl.tensor) -> None:
+    """Writes this program's part of a matrix that has a tile of this shape for each program."""
+    matrix, down, across = locate(tl.program_id(0), tiling)
+    rows = down * tile.shape[0] + tl.arange(0, tile.shape[0])[:, None]
+    cols = across * tile.shape[1] + tl.arange(0, tile.shape[1])[None, :]
+    live = (rows < layout.rows) & (cols < layout.cols)
+    tl.store(pointers(base, layout, matrix, rows, cols), tile, live)
+
+
+@triton.jit
+def peak_kernel(
+    x: tl.tensor,
+    peaks: tl.tensor,
+    layout: Layout,
+    tiling: Tiling,
+    PER_ROW: tl.constexpr,
+    ONLY_FINITE: tl.constexpr,
+    RUN: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> None:
+    """Raises int32 `peaks` to the bits of the largest magnitude in each row or matrix."""
+    # Backwards, so that what the second pass reads first is still in L2.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    matrix, down, _ = locate(program, tiling)
+    tile = _load(x, layout, tiling, program, RUN, PIECE)
+    if ONLY_FINITE:
+        tile = tl.where(is_finite(tile), tile, 0.0)
+    if PER_ROW:
+        rows = down * tiling.rows + tl.arange(0, tiling.rows)[:, None]
+        peaks += matrix.to(tl.int64) * layout.rows + rows
+        tl.atomic_max(peaks, to_bits(largest_magnitude(tile, 1)), rows < layout.rows, "relaxed")
+    else:
+        amax = largest_magnitude(tl.reshape(tile, (tile.numel,), can_reorder=True), 0)
+        tl.atomic_max(peaks + matrix + tl.arange(0, 1), to_bits(amax), sem="relaxed")
+
+
+@triton.jit
+def quantize_kernel(
+    x: tl.tensor,
+    peaks: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    global_scale: tl.tensor,
+    layout: Layout,
+    data_layout: Layout,
+    scale_layout: Layout,
+    tiling: Tiling,
+    blocks: Blocks,
+    ROUND_UP: tl.constexpr,
+    RUN: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> None:
+    """`peaks` is from `peak_kernel`, or None. For e2m1, `data_layout` counts 32-bit words."""
+    matrix, down, across = locate(tl.program_id(0), tiling)
+    WIDTH: tl.constexpr = blocks.k if blocks.k else tiling.k
+    tile = _load(x, layout, tiling, tl.program_id(0), RUN, PIECE)
+    tile = tl.reshape(tile, (tiling.rows, tiling.k // WIDTH, WIDTH))
+
+    if peaks is None or global_scale is not None:
+        amax = largest_magnitude(tile, 2)
+        if blocks.rows != 1:
+            amax = largest_magnitude(amax, 0)
+    elif blocks.rows == 1:
+        rows = down * tiling.rows + tl.arange(0, tiling.rows)[:, None, None]
+        peaks += matrix.to(tl.int64) * layout.rows + rows
+        amax = from_bits(tl.load(peaks, rows < layout.rows, other=0))
+    else:
+        amax = from_bits(tl.load(peaks + matrix + tl.zeros((1, 1, 1), tl.int32)))
+
+    if blocks.scale == "e8m0":
+        raw, inverse = e8m0_scale(amax, blocks.largest_element, ROUND_UP)
+        tile *= inverse
+    elif blocks.scale == "fp32":
+        raw = fp32_scale(amax, blocks.largest_element)
+        tile = divide(tile, raw)
+    else:
+        peak = from_bits(tl.load(peaks + matrix))
+        outer = fp32_scale(peak, blocks.largest_element * blocks.largest_scale)
+        tl.store(global_scale + matrix, outer, (down == 0) & (across == 0))
+        ideal = tl.maximum(divide(amax, outer * blocks.largest_element), _SMALLEST_E4M3)
+        raw = encode_fp8(finite_or_nan(ideal, amax), blocks.scale)
+        tile = divide(tile, decode_scales(raw, blocks.scale) * outer)
+
+    tile = tl.reshape(tile, (tiling.rows, tiling.k))
+    if blocks.element == "e2m1":
+        words = tl.reshape(encode_e2m1(tile), (tiling.rows, tiling.k // WIDTH, WIDTH // 8))
+        words = tl.reshape(tl.where(is_finite(amax), words, 0), (tiling.rows, tiling.k // 8))
+        _store(data.to(tl.pointer_type(tl.uint32)), data_layout, tiling, words)
+    else:
+        _store(data, data_layout, tiling, encode_fp8(tile, blocks.element))
+    _store(scales, scale_layout, tiling, tl.reshape(raw, (raw.shape[0], raw.shape[1])))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from .activations import Activation
+from .formats import Format
 
 
 class Epilogue(Enum):
@@ -34,7 +35,9 @@ class Grouping(Enum):
 class Matrix:
     """Element (g, i, j) is at ``g * group_stride + i * row_stride + j * col_stride``.
 
-    `group_stride` is 0 where the groups share the matrix.
+    `group_stride` is 0 where the groups share the matrix. Quantized elements have PyTorch's dtype
+    for them here, and are uint8 in `Operands`. An fp4 matrix is described as the bytes that it is:
+    its dtype is float4_e2m1fn_x2, and its extent along K is half the problem's.
     """
 
     dtype: torch.dtype
@@ -53,6 +56,21 @@ class Vector:
     dtype: torch.dtype
     group_stride: int
     stride: int
+
+
+@dataclass(frozen=True, slots=True)
+class Scales:
+    """The scales of a quantized matrix.
+
+    Attributes:
+        matrix: one scale per block, in the format's raw dtype, and oriented like the matrix that it
+            scales: for b, blocks of K by blocks of N. A dimension with one scale has stride 0.
+        global_scale: indexed by group alone.
+    """
+
+    format: Format
+    matrix: Matrix
+    global_scale: Vector | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +106,11 @@ class Problem:
     zero_out: bool = False
     zero_postact: bool = False
     allow_tf32: bool = False
+    a_scales: Scales | None = None  # only with b_scales; under a_idx, gathered as a is
+    b_scales: Scales | None = None
+    # Of postact, or of out under DACT. The op allocated both, contiguous, and zeroed these scales
+    # if rows are ragged. amax is that of the values before they are quantized.
+    quantize_to: Scales | None = None
 
 
 class Operands(NamedTuple):

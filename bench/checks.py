@@ -31,7 +31,8 @@ def _against(expect: Callable[[torch.dtype], Any], dtype: torch.dtype = DTYPE) -
             rows = _CHUNK // outputs[0].shape[-1]
             chunks = (x.flatten(0, -2).split(rows) for x in outputs)
             for j, chunk in enumerate(zip(*chunks, strict=True)):
-                reference.assert_accurate(*chunk, f"output {i} from row {j * rows}")
+                got, truth, pytorch = chunk
+                reference.assert_accurate(got, truth, pytorch, f"output {i} from row {j * rows}")
 
     return check
 
@@ -45,7 +46,7 @@ def gemm(name: str, inputs: Inputs) -> Check:
 
 
 def activation(inputs: Inputs) -> Check:
-    function = reference.dactivation if "grad" in inputs else reference.activation
+    function: Any = reference.dactivation if "grad" in inputs else reference.activation
     args = [inputs[key] for key in ("grad", "x") if key in inputs]
     return _against(lambda dtype: function(*(x.to(dtype) for x in args), inputs["activation"]))
 

@@ -53,7 +53,7 @@ FORMAT_READS = {
 
 def _flops(x: Inputs, result: Any) -> float:
     """A symmetric product counts as a full one."""
-    rows, depth = len(x.get("a_idx", x["a"])), x["a"].shape[-1]
+    rows, depth = len(x["a_idx" if "a_idx" in x else "a"]), x["a"].shape[-1]
     return 2 * rows * depth * (x["b"].shape[-1] if "b" in x else rows)
 
 

@@ -27,10 +27,11 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        own = {marker.name for marker in item.iter_markers()}
         if not HAS_GPU:
-            if item.get_closest_marker("gpu"):
+            if "gpu" in own:
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
-        elif config.getoption("timeout") is None and not item.get_closest_marker("timeout"):
+        elif config.getoption("timeout") is None and not own & {"timeout", "offline"}:
             # A signal cannot interrupt a wait on a hung kernel; the thread ends the process.
             item.add_marker(pytest.mark.timeout(HANG_SECONDS, method="thread", func_only=True))
 

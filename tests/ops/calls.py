@@ -91,8 +91,10 @@ class Case:
         step = (self.interleave or 8) if gated else 1
         narrow = -(-self.n // step) * step
         wide = narrow * (1 + gated)
+        # TMA stores whole 16-byte pieces, so the tuned kernel needs outputs whose lines end on one.
+        m = -(-self.m // 8) * 8 if out_major == "col" else self.m
         n = narrow if self.op == "gemm_dact" else wide
-        a, b, kwargs, outside = self._operands(n, a_major, b_major)
+        a, b, kwargs, outside = self._operands(m, n, a_major, b_major)
         rows, groups = outside.shape, BATCH if self.grouping == "batch" else len(self.lengths)
         groups = 1 if self.grouping == "dense" else groups
         out_dtype = self.out_dtype or self.dtype
@@ -135,10 +137,10 @@ class Case:
             kwargs.pop("preact_out", None)
         return Call(getattr(ops, self.op), args, kwargs)
 
-    def _operands(self, n, a_major, b_major):
+    def _operands(self, m, n, a_major, b_major):
         """(a, b, the grouping's arguments, which output rows lie outside every group)."""
         index_dtype = torch.int64 if self.has("int64") else torch.int32
-        m, k, groups, used = self.m, self.k, len(self.lengths), sum(self.lengths)
+        k, groups, used = self.k, len(self.lengths), sum(self.lengths)
         total = used + self.spare
         kwargs = {}
 

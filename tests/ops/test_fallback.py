@@ -10,7 +10,7 @@ import hybrid
 from hybrid import ops
 
 from ..helpers import DEVICE, GPU, HALF, check, cumulative, operands, poisoned, randn
-from .calls import FAMILIES, MASKED, WGRAD, Case, cases
+from .calls import DENSE, FAMILIES, MASKED, VARLEN, WGRAD, Case, cases
 
 F32 = torch.float32
 SMALL = {"m": 133, "n": 72, "k": 88} if GPU else {}
@@ -69,6 +69,27 @@ def test_unaddressable_tensors(layout, ran):
 def test_one_misaligned_tensor(name, ran):
     x = {key: randn(64, 64, offset=int(key == name)) for key in ("a", "b", "c", "out")}
     check(ops.gemm, x["a"], x["b"], c=x["c"], out=x["out"], ran=ran)
+
+
+@cases(
+    *(
+        DENSE.but(m=m, n=n, k=k)
+        for m, n, k in [(1, 1, 1), (1, 77, 130), (77, 1, 130), (129, 65, 63)]
+    ),
+    Case("gemm_act", "dense", "row_scale out", "swiglu", 1, m=67, n=36, k=40),
+    Case("gemm_dact", "dense", "row_scale amax out", "swiglu", 1, m=67, n=37, k=40),
+    VARLEN.but(n=37, k=40),
+)
+def test_outputs_whose_lines_end_off_a_boundary_keep_their_padding(case, ran):
+    case.check(ran)
+
+
+@pytest.mark.parametrize("major", ["row", "col"])
+def test_odd_square_outputs_keep_their_padding(major, ran):
+    a, b = operands(129, 129, 40)
+    check(ops.gemm, a, b, out=poisoned(129, 129, major=major), ran=ran)
+    out = check(ops.gemm_symmetric, a, out=poisoned(129, 129, major=major), ran=ran)
+    assert torch.equal(out, out.T)
 
 
 def test_contiguous_odd_sizes(ran):

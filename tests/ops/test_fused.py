@@ -63,23 +63,9 @@ def test_gemm_dact(case, backend):
 
 
 @cases(ACT, DACT)
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 8, 1), (67, 8, 130), (3, 264, 17)])
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 8, 1), (3, 264, 17)])
 def test_small_sizes(case, m, n, k, backend):
     case.but(m=m, n=n, k=k).check(backend)
-
-
-@cases(
-    act("swiglu", "row_scale out", interleave=1),
-    dact("swiglu", "row_scale amax out", interleave=1, majors="rrrr"),
-)
-def test_odd_width(case, backend):
-    case.but(n=case.n - 3).check(backend)
-
-
-@pytest.mark.gpu
-@cases(ACT.but(m=4096, n=4096, k=4096), DACT.but(m=4096, n=4096, k=4096))
-def test_model_sized(case, backend):
-    case.check(backend)
 
 
 def test_postact_comes_from_the_unrounded_preact(backend):

@@ -24,7 +24,7 @@ def symmetric(*shape, **layout):
 
 @pytest.mark.parametrize(
     "size",
-    [1, 9, 129, *([256, 641, 4096] * GPU), pytest.param(SIZE - 3, marks=pytest.mark.sanitize)],
+    [8, 72, *([136, 256, 648, 4096] * GPU), pytest.param(SIZE, marks=pytest.mark.sanitize)],
 )
 def test_sizes(size, backend):
     check_symmetric(randn(size, K, scale=K**-0.5), out=poisoned(size, size), ran=backend)

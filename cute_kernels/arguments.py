@@ -22,6 +22,9 @@ class Addresses(NamedTuple):
     amax: Number = 0
     a_idx: Number = 0
     signals: Number = 0
+    a_scales: Number = 0
+    b_scales: Number = 0
+    out_scales: Number = 0
     drow_partials: Number = 0  # fp32 (column tiles, all rows): each tile's share of drow_scale
     table: Number = 0  # see schedulers.table
 
@@ -43,30 +46,42 @@ class Steps(NamedTuple):
     item: Number = 0
 
 
+class ScaleSteps(NamedTuple):
+    """Where scales lie, in bytes. Row i (for b, column i) has those of line ``i >> shift``."""
+
+    group: Number = 0
+    line: Number = 0
+    block: Number = 0  # along K, or along an output's columns
+    shift: Number = 0
+
+
 class Geometry(NamedTuple):
     """What a launch plan fixes."""
 
-    m: Number
-    n: Number
-    k: Number
-    groups: Number
-    slice_k: Number  # the depth of one split-K slice: a multiple of tile_k, or all of K
-    clusters: Number  # how many are launched
-    dynamic: Number
-    signal_total: Number
-    grid: Grid
-    a: Extent
-    b: Extent
-    out: Extent
-    c: Extent
-    postact: Extent
-    bias: Steps
-    row_scale: Steps
-    alpha: Steps
-    beta: Steps
-    amax: Steps
-    a_idx: Steps
-    signals: Steps
+    m: Number = 0
+    n: Number = 0
+    k: Number = 0
+    groups: Number = 0
+    slice_k: Number = 0  # the depth of one split-K slice: a multiple of tile_k, or all of K
+    clusters: Number = 0  # how many are launched
+    dynamic: Number = 0
+    signal_total: Number = 0
+    grid: Grid = Grid.of(1, 1, 1, True, 1, False)
+    a: Extent = Extent()
+    b: Extent = Extent()
+    out: Extent = Extent()
+    c: Extent = Extent()
+    postact: Extent = Extent()
+    bias: Steps = Steps()
+    row_scale: Steps = Steps()
+    alpha: Steps = Steps()
+    beta: Steps = Steps()
+    amax: Steps = Steps()
+    a_idx: Steps = Steps()
+    signals: Steps = Steps()
+    a_scales: ScaleSteps = ScaleSteps()
+    b_scales: ScaleSteps = ScaleSteps()
+    out_scales: ScaleSteps = ScaleSteps()
 
 
 class Arguments(NamedTuple):

@@ -4,25 +4,25 @@ The compiled function takes ``(*Addresses, alpha, beta, Geometry, stream)`` as p
 that a call converts no tensor. Everything but the `Variant` is symbolic.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from cutlass import Float32, GridConstant, Int32, Int64, cute
 from cutlass.experimental.cuda import TensorMap
 
-from .arguments import Addresses, Arguments, Extent, Geometry, Steps
-from .schedulers.maps import FastDivisor, Grid
+from .arguments import Addresses, Arguments, Extent, Geometry, ScaleSteps, Steps
+from .schedulers.maps import FastDivisor
 from .sm90.kernel import Kernel
 from .tma import Descriptors
 from .variant import Variant
 
-_Map = GridConstant[TensorMap]
+_Map: TypeAlias = GridConstant[TensorMap]
 
 
 def _symbolic(example: Any, dtype: Any = Int32) -> Any:
     """A tuple like `example`, with a typed placeholder for each number."""
     if not isinstance(example, tuple):
         return dtype(0)
-    if isinstance(example, Extent | Steps | FastDivisor | Addresses):
+    if isinstance(example, Extent | Steps | ScaleSteps | FastDivisor | Addresses):
         dtype = Int64
     return type(example)(*(_symbolic(item, dtype) for item in example))
 
@@ -55,13 +55,12 @@ def compile_kernel(variant: Variant, arch: str, options: str = "") -> Any:
             use_pdl=True,
         )
 
-    geometry = Geometry(*[0] * 8, Grid.of(1, 1, 1, True, 1, False), *[Extent()] * 5, *[Steps()] * 7)
     return cute.compile(
         launch,
         _symbolic(Addresses()),
         Float32(0),
         Float32(0),
-        _symbolic(geometry),
+        _symbolic(Geometry()),
         cute.runtime.make_fake_stream(),
         options=f"--enable-tvm-ffi --gpu-arch {arch} {options}",
     )

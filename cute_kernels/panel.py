@@ -82,3 +82,8 @@ def operand_panels(variant: Variant) -> tuple[Panel, Panel]:
         Panel(variant.tile_m, variant.tile_k, variant.a),
         Panel(variant.tile_k, variant.tile_n, variant.b, halves),
     )
+
+
+def scale_bytes(variant: Variant) -> int:
+    """What one stage's scales take."""
+    return 4 * (variant.tile_m + variant.tile_n) if variant.b_scales else 0

@@ -9,6 +9,8 @@ from typing import Any
 from cutlass import Float32, Int16, Int32, Int64
 from cutlass._mlir.dialects import llvm
 
+from .variant import FP8
+
 _CONSTRAINTS = {Int16: "h", Int32: "r", Int64: "l", Float32: "f"}
 _HALF_TYPES = {"bfloat16": "bf16", "float16": "f16"}
 
@@ -67,9 +69,9 @@ def store_global(address: Any, word: Any, size: int) -> None:
     asm(f"st.global.{_access(size)} [$0], $1;", Int64(address), word)
 
 
-def copy_async(destination: Any, source: Any, valid_bytes: Any) -> None:
-    """Starts a 16-byte copy from global memory that reads `valid_bytes` and zeroes the rest."""
-    text = "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;"
+def copy_async(destination: Any, source: Any, size: int, valid_bytes: Any) -> None:
+    """Starts a copy from global memory that reads `valid_bytes` of `size` and zeroes the rest."""
+    text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B [$0], [$1], {size}, $2;"
     asm(text, Int32(destination), Int64(source), Int32(valid_bytes))
 
 
@@ -85,7 +87,16 @@ def pack(values: Sequence[Any], dtype: str) -> list[Any]:
     """Rounds Float32 values to `dtype` and packs them into words, first value lowest."""
     if dtype == "float32":
         return [as_word(value) for value in values]
-    padded = [Float32(value) for value in [*values, 0.0]]
+    padded = [Float32(value) for value in [*values, 0.0, 0.0, 0.0]]
+    if dtype == FP8:
+        convert = "cvt.rn.satfinite.e4m3x2.f32"
+        text = (
+            f"{{ .reg .b16 l, h; {convert} l, $2, $1; {convert} h, $4, $3; mov.b32 $0, {{l, h}}; }}"
+        )
+        return [
+            asm(text, *padded[i : i + 4], results=[Int32], pure=True)[0]
+            for i in range(0, len(values), 4)
+        ]
     text = f"cvt.rn.{_HALF_TYPES[dtype]}x2.f32 $0, $2, $1;"
     return [
         asm(text, *padded[i : i + 2], results=[Int32], pure=True)[0]

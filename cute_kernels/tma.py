@@ -9,9 +9,9 @@ dimension whose offset wraps around 2⁶⁴.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from cutlass import BFloat16, Float16, Float32, Int16, Int32, Int64
+from cutlass import BFloat16, Float8E4M3FN, Float16, Float32, Int16, Int32, Int64
 from cutlass.experimental.cuda import (
     TensorMapL2Promotion,
     TensorMapSwizzle,
@@ -22,8 +22,9 @@ from . import ptx
 from .arguments import Extent
 from .panel import Panel
 from .trace import clamp
+from .variant import FP8
 
-DTYPES = {"bfloat16": BFloat16, "float16": Float16, "float32": Float32}
+DTYPES = {FP8: Float8E4M3FN, "bfloat16": BFloat16, "float16": Float16, "float32": Float32}
 _SWIZZLES = {32: TensorMapSwizzle.s32b, 64: TensorMapSwizzle.s64b, 128: TensorMapSwizzle.s128b}
 _WINDOW = 2**30
 _WRAP = 2**64 // _WINDOW
@@ -43,7 +44,7 @@ class Route:
     """How one matrix travels."""
 
     panel: Panel
-    ragged: Literal["load", "store"] | None = None
+    ragged: str | None = None  # "load" or "store", if groups end along the outer dimension
     sharers: int = 1  # CTAs that each fetch a share of the panel and multicast it
 
     @property

@@ -2,9 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from math import gcd
 from typing import Any, Literal, NamedTuple, Protocol
 
-ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, "int64": 8}
+FP8 = "float8_e4m3fn"
+ITEM_BYTES = {FP8: 1, "bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, "int64": 8}
+SCALE_DEPTH = 128  # FP8 operands change their fp32 scales at most this often along K
+QUANTIZED_BLOCKS = {"fp8_1x128": 128, "mxfp8": 32}  # what the epilogue can quantize to
 
 
 class Activation(Protocol):
@@ -30,16 +34,16 @@ class Storage(NamedTuple):
 class Variant:
     """One kernel. A tensor's field is None where the kernel lacks it; vectors give a dtype."""
 
-    tile_m: int
-    tile_n: int
-    tile_k: int
-    cluster_m: int
-    cluster_n: int
-    pingpong: bool
     a: Storage
     b: Storage
     out: Storage | None
     activation: Activation
+    tile_m: int = 0
+    tile_n: int = 0
+    tile_k: int = 0
+    cluster_m: int = 1
+    cluster_n: int = 1
+    pingpong: bool = False
     epilogue: Literal["linear", "act", "dact"] = "linear"
     grouping: Literal["batch", "cu_seqlens_m", "cu_seqlens_k", "masked_m"] = "batch"
     gate_interleave: int | None = None
@@ -53,6 +57,9 @@ class Variant:
     scaled: bool = False  # without it, alpha and beta are 1
     amax: bool = False
     signals: bool = False
+    # With FP8 operands: b has a scale per 128 columns, per column, or per column for all of K.
+    b_scales: Literal["block", "column", "fixed"] | None = None
+    quantize_to: str | None = None  # of postact, or of out in "dact"
 
     @property
     def cluster_size(self) -> int:
@@ -72,3 +79,19 @@ class Variant:
     def gated_product(self) -> bool:
         """Whether the columns of ``a @ b`` are themselves gates and ups."""
         return self.activation.gated and self.epilogue == "act"
+
+    @property
+    def tile_cols(self) -> int:
+        """A tile's width in activations."""
+        return self.tile_n // 2 if self.gated_product else self.tile_n
+
+    @property
+    def cols_per_scale(self) -> int:
+        """How many of a tile's columns are sure to share a scale of b."""
+        unbroken = self.tile_cols if self.gate_halves else self.tile_n
+        return gcd(64, unbroken) if self.b_scales == "block" else 1
+
+    @property
+    def copies(self) -> bool:
+        """Whether some loads go by cp.async: a gathered a, or scales."""
+        return bool(self.a_idx or self.b_scales)

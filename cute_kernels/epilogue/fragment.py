@@ -47,7 +47,8 @@ def _runs(panel: Panel, cells: Iterable[Cell]) -> Iterator[list[Cell]]:
 
 def read_cells(panel: Panel, base: Any, origin: Origin, cells: Iterable[Cell]) -> Values:
     """Loads any cells with plain instructions."""
-    thread, values = panel.offset(*origin), {}
+    thread = panel.offset(*origin)
+    values: Values = {}
     for run in _runs(panel, cells):
         words = ptx.load_shared(panel.address(base, thread, *run[0]), len(run) * panel.item_bytes)
         values.update(zip(run, ptx.unpack(words, panel.storage.dtype), strict=False))

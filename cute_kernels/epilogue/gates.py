@@ -16,7 +16,8 @@ class Gates:
 
     def __init__(self, buffers: Buffers, fragments: Fragments) -> None:
         variant = buffers.variant
-        self._cols, self._fragments, self._gated = buffers.cols, fragments, variant.activation.gated
+        self._fragments, self._gated = fragments, variant.activation.gated
+        self._run = variant.gate_interleave or buffers.cols  # of gates, and then as many ups
         self._alternating = self._gated and variant.gate_interleave == 1
         self._halved = self._alternating and variant.gated_product
         self._doubled = self._alternating and not variant.gated_product
@@ -31,9 +32,10 @@ class Gates:
     def sources(self, cell: Cell) -> list[Cell]:
         """The preactivation cells that an activation depends on: its gate and up, or itself."""
         row, col = cell
-        if self._alternating:
-            return [(row, 2 * col), (row, 2 * col + 1)]
-        return [cell, (row, col + self._cols)] if self._gated else [cell]
+        if not self._gated:
+            return [cell]
+        gate = col + col // self._run * self._run
+        return [(row, gate), (row, gate + self._run)]
 
     def _doubled_origin(self) -> Origin:
         row, col = self._fragments.origin

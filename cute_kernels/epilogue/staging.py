@@ -20,9 +20,9 @@ def epilogue_routes(buffers: Buffers) -> tuple[Route | None, Route | None, Route
     """The routes of out, c and postact. Rows of c past a group's end are loaded and not used."""
     ragged = "store" if buffers.variant.ragged_rows else None
     return (
-        buffers.out and Route(buffers.out, ragged),
-        buffers.c and Route(buffers.c),
-        buffers.second and buffers.variant.postact and Route(buffers.second, ragged),
+        Route(buffers.out, ragged) if buffers.out else None,
+        Route(buffers.c) if buffers.c else None,
+        Route(buffers.second, ragged) if buffers.second and buffers.variant.postact else None,
     )
 
 

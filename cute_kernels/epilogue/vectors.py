@@ -1,5 +1,6 @@
 """The epilogue's small inputs and its reductions, which bypass TMA."""
 
+from collections.abc import Callable
 from typing import Any
 
 from cutlass import Float32, Int32, Int64, Uint32, cute
@@ -9,7 +10,7 @@ from ..arguments import Arguments
 from ..schedulers import table
 from ..schedulers.queue import Tile
 from ..trace import one_lane, when
-from ..variant import ITEM_BYTES, Variant
+from ..variant import FP8, ITEM_BYTES, Variant
 
 
 def load_factor(address: Any, step: Any, group: Any, otherwise: Any) -> Any:
@@ -23,10 +24,10 @@ def load_item(address: Any, dtype: str, valid: Any) -> Any:
     return ptx.unpack([ptx.load_global(address, ITEM_BYTES[dtype], valid)], dtype)[0]
 
 
-def sum_over_lanes(value: Any, lanes: int) -> Any:
-    """The sum over each run of `lanes` neighbours, in a fixed order."""
+def over_lanes(combine: Callable[[Any, Any], Any], value: Any, lanes: int) -> Any:
+    """Reduces each run of `lanes` neighbours, in a fixed order."""
     for bit in range(lanes.bit_length() - 1):
-        value = value + cute.arch.shuffle_sync_bfly(value, 1 << bit)
+        value = combine(value, cute.arch.shuffle_sync_bfly(value, 1 << bit))
     return value
 
 
@@ -37,7 +38,7 @@ def larger_magnitude(largest: Any, value: Any) -> Any:
 
 def raise_amax(address: Any, magnitude: Any, dtype: str) -> None:
     """Called by a whole warp. Magnitudes order as their bits do, with NaN above them all."""
-    rounded = ptx.unpack(ptx.pack([magnitude], dtype), dtype)[0]
+    rounded = magnitude if dtype == FP8 else ptx.unpack(ptx.pack([magnitude], dtype), dtype)[0]
     bits = cute.arch.warp_redux_sync(Uint32(ptx.as_word(rounded)), "umax")
     with one_lane():
         ptx.asm("red.relaxed.gpu.global.max.s32 [$0], $1;", Int64(address), Int32(bits))

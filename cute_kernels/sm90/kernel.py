@@ -2,7 +2,7 @@
 
     warp 0      loads a and b by TMA, multicasting what a cluster shares
     warp 1      schedules tiles, in a cluster's first CTA
-    warps 2-3   gather a by cp.async, if there is an a_idx
+    warps 2-3   copy by cp.async what TMA cannot: a gathered a, and FP8 scales
     warps 4-11  two consumer warpgroups: WGMMA, then the epilogue
 
 Cooperative consumers split each tile's rows. Ping-pong consumers take alternate tiles and take
@@ -15,8 +15,10 @@ from cutlass import Int8, Int32, cute
 
 from .. import load, ptx
 from ..arguments import Arguments
+from ..copies import copy_stages
 from ..epilogue.buffers import TEAM_THREADS
-from ..epilogue.epilogue import Epilogue, Team
+from ..epilogue.epilogue import Epilogue
+from ..epilogue.part import Team
 from ..epilogue.staging import Staging, epilogue_routes
 from ..panel import ALIGNMENT
 from ..ring import BARRIER_BYTES, arrive, barrier_at, init_barriers
@@ -26,10 +28,11 @@ from ..trace import Var, either, when
 from ..variant import Variant
 from .fragments import WarpgroupFragments
 from .mainloop import Mainloop
+from .promotion import PromotingMainloop
 from .resources import BLOCK_ROWS, CONSUMERS, allot, consumer_rows
 
 _WARPS = 4  # per warpgroup
-_TMA_WARP, _SCHEDULER_WARP, _FIRST_GATHER_WARP = 0, 1, 2
+_TMA_WARP, _SCHEDULER_WARP, _FIRST_COPY_WARP = 0, 1, 2
 
 
 class Kernel:
@@ -49,7 +52,8 @@ class Kernel:
         variant = self.variant
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         self._set_up(warp, descriptors)
-        producer_registers, consumer_registers = 40, 232
+        # The copy warps need the larger share. Either pair sums to the 3 × 168 of the launch.
+        producer_registers, consumer_registers = (40, 232) if variant.copies else (24, 240)
         producer, consumer = either(warp < _WARPS)
         with producer:
             cute.arch.setmaxregister_decrease(producer_registers)
@@ -71,7 +75,7 @@ class Kernel:
         input_count = CONSUMERS * resources.buffers.input_slots
         assert resources.control_at + inputs + input_count * BARRIER_BYTES <= resources.bytes
         control = self._base + resources.control_at
-        readers = 1 + CONSUMERS * _WARPS + (load.GATHER_WARPS if variant.a_idx else 0)
+        readers = 1 + CONSUMERS * _WARPS + (load.COPY_WARPS if variant.copies else 0)
         self._queue = TileQueue(variant, control, readers)
         self._stages = load.Stages(variant, resources.stages, self._base, control + stage_barriers)
         self._turns, self._input_barriers = control + turns, control + inputs
@@ -82,9 +86,9 @@ class Kernel:
                     ptx.asm("prefetch.tensormap [$0];", descriptor)
         with when(warp == _SCHEDULER_WARP):
             self._queue.init()
-        with when(warp == _FIRST_GATHER_WARP):
+        with when(warp == _FIRST_COPY_WARP):
             self._stages.init(self._teams_per_tile * _WARPS)
-        with when(warp == _FIRST_GATHER_WARP + 1):
+        with when(warp == _FIRST_COPY_WARP + 1):
             init_barriers(self._turns, CONSUMERS, _WARPS)
             init_barriers(self._input_barriers, input_count, 1)
         # Every barrier of the cluster is initialised before any thread or TMA signals it.
@@ -105,9 +109,9 @@ class Kernel:
         first_cta = (cute.arch.block_idx()[0] & (self.variant.cluster_size - 1)) == 0
         with when((warp == _SCHEDULER_WARP) & first_cta):
             self._queue.schedule(arguments)
-        if self.variant.a_idx:
-            with when(warp >= _FIRST_GATHER_WARP):
-                load.gather(self._stages, arguments, self._queue.tiles(), warp - _FIRST_GATHER_WARP)
+        if self.variant.copies:
+            with when(warp >= _FIRST_COPY_WARP):
+                copy_stages(self._stages, arguments, self._queue.tiles(), warp - _FIRST_COPY_WARP)
 
     def _consume(self, warp: Any, arguments: Arguments, descriptors: Descriptors) -> None:
         variant, resources, buffers = self.variant, self._resources, self._resources.buffers
@@ -125,7 +129,9 @@ class Kernel:
         bias = self._base + resources.bias_at + index * buffers.bias_bytes
         team = Team(thread, rows // BLOCK_ROWS, self._teams_per_tile, bias, fragments, staging)
         epilogue = Epilogue(buffers, team, arguments, descriptors)
-        mainloop = Mainloop(self._stages, first_row, team.blocks, fragments)
+        mainloop = (PromotingMainloop if variant.b_scales else Mainloop)(
+            self._stages, first_row, team.blocks, fragments
+        )
         turns = _Turns(self._turns, index) if variant.pingpong else None
 
         def compute(tile: Tile) -> None:

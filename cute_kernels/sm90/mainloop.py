@@ -15,13 +15,15 @@ from ..ring import Cursor
 from ..tma import DTYPES
 from ..trace import Var, either, times
 from .fragments import WarpgroupFragments
-from .resources import BLOCK_ROWS
+from .resources import BLOCK_ROWS, mma_cols
 
 
 def _operand(stages: Stages, panel: Panel, base: Any, extent: int, k_major: bool) -> Any:
     """`extent` rows of a or columns of b, from `base` on, as an (extent, K, stage) tensor."""
     line, strip = panel.line_items, panel.line_items * panel.outer
     stage = stages.bytes // panel.item_bytes
+    shape: tuple[Any, Any]
+    stride: tuple[Any, Any]
     if k_major:
         shape, stride = (extent, (line, panel.inner // line)), (line, (1, strip))
     else:
@@ -33,6 +35,13 @@ def _operand(stages: Stages, panel: Panel, base: Any, extent: int, k_major: bool
     return cute.make_tensor(cute.recast_ptr(pointer, swizzle, dtype), layout)
 
 
+def clear(sums: Any) -> None:
+    """Costs nothing if an MMA then overwrites `sums`, but ends their registers' previous life."""
+    # A plain zero would be sunk past the WGMMA fence, which makes ptxas serialise the MMAs.
+    for i in range(cute.size(sums)):
+        sums[i] = ptx.asm("mov.f32 $0, 0f00000000;", results=[Float32])[0]
+
+
 class Mainloop:
     """Multiplies `blocks` blocks of 64 rows, from `first_row` of each tile on."""
 
@@ -41,6 +50,7 @@ class Mainloop:
     ) -> None:
         variant = stages.variant
         self._stages, self._fragments, self.cursor = stages, fragments, Cursor(stages.count)
+        self._cols = mma_cols(variant)
         k_major = (variant.a.row_major, not variant.b.row_major)
         self._overwrite, self._accumulate = (
             hopper_helpers.make_trivial_tiled_mma(
@@ -49,7 +59,7 @@ class Mainloop:
                 *(OperandMajorMode.K if k else OperandMajorMode.MN for k in k_major),
                 Float32,
                 (1, 1, 1),
-                (BLOCK_ROWS, variant.tile_n),
+                (BLOCK_ROWS, self._cols),
             )
             for _ in range(2)
         )
@@ -62,10 +72,17 @@ class Mainloop:
             base = stages.base + stages.a.unswizzled(*corner)
             a = _operand(stages, stages.a, base, BLOCK_ROWS, k_major[0])
             self._a.append(mma.make_fragment_A(share.partition_A(a)))
-        b = _operand(stages, stages.b, stages.base + stages.a.bytes, variant.tile_n, k_major[1])
-        self._b = mma.make_fragment_B(share.partition_B(b))
-        shape = mma.partition_shape_C((BLOCK_ROWS, variant.tile_n))
-        self._sums = [cute.make_rmem_tensor(shape, Float32) for _ in range(blocks)]
+        self._b = []
+        for col in range(0, variant.tile_n, self._cols):
+            base = stages.base + stages.a.bytes + stages.b.unswizzled(*stages.b.inner_outer(0, col))
+            b = _operand(stages, stages.b, base, self._cols, k_major[1])
+            self._b.append(mma.make_fragment_B(share.partition_B(b)))
+        self._first_row, self._steps = first_row, cute.size(self._b[0], mode=[2])
+        self._sums = [[self._new_accumulator() for _ in self._b] for _ in self._a]
+
+    def _new_accumulator(self) -> Any:
+        shape = self._accumulate.partition_shape_C((BLOCK_ROWS, self._cols))
+        return cute.make_rmem_tensor(shape, Float32)
 
     def run(self, count: Any, rows: Any, issued: Callable[[], None]) -> None:
         """Consumes `count` stages, and calls `issued` as soon as the tensor cores may be shared.
@@ -88,11 +105,9 @@ class Mainloop:
                 issued()
 
     def _clear(self) -> None:
-        """Costs nothing for a block that is then overwritten, but ends its registers' last life."""
-        for sums in self._sums:
-            # A plain zero would be sunk past the WGMMA fence, which makes ptxas serialise the MMAs.
-            for i in range(cute.size(sums)):
-                sums[i] = ptx.asm("mov.f32 $0, 0f00000000;", results=[Float32])[0]
+        for pieces in self._sums:
+            for sums in pieces:
+                clear(sums)
 
     def _multiply(self, blocks: int, count: Any, issued: Callable[[], None]) -> None:
         in_use = Var(self._issue(blocks, first=True))
@@ -110,13 +125,17 @@ class Mainloop:
         slot = self.cursor.slot
         self.cursor.wait_filled(self._stages.filled)
         warpgroup.fence()
-        for k in range(cute.size(self._b, mode=[2])):
-            mma = self._overwrite if first and k == 0 else self._accumulate
-            for a, sums in zip(self._a[:blocks], self._sums, strict=False):
-                cute.gemm(mma, sums, a[None, None, k, slot], self._b[None, None, k, slot], sums)
+        for k in range(self._steps):
+            for block in range(blocks):
+                self._mma(self._sums[block][0], block, 0, k, overwrite=first and k == 0)
         warpgroup.commit_group()
         self.cursor.advance()
         return slot
+
+    def _mma(self, sums: Any, block: int, piece: int, k: int, overwrite: bool) -> None:
+        at = (None, None, k, self.cursor.slot)
+        mma = self._overwrite if overwrite else self._accumulate
+        cute.gemm(mma, sums, self._a[block][at], self._b[piece][at], sums)
 
     def _discard(self, count: Any) -> None:
         for _ in times(count):
@@ -126,5 +145,8 @@ class Mainloop:
 
     def read(self, block: int, first: int, cols: int) -> Values:
         """This thread's cells of some accumulator columns."""
-        cells = self._fragments.cells(cols)
-        return {cell: self._sums[block][first // 2 + i] for i, cell in enumerate(cells)}
+        values = {}
+        for i, cell in enumerate(self._fragments.cells(cols)):
+            piece, register = divmod(first // 2 + i, self._cols // 2)
+            values[cell] = self._sums[block][piece][register]
+        return values

@@ -9,16 +9,18 @@ import torch
 import tvm_ffi
 
 from ..config import GemmConfig
-from ..cute_kernels.arguments import Extent, Geometry, Steps
+from ..cute_kernels.arguments import Addresses, Extent, Geometry, ScaleSteps, Steps
 from ..cute_kernels.cache import load_kernel
 from ..cute_kernels.schedulers.maps import Grid
 from ..cute_kernels.variant import Variant
 from ..device import Device
-from ..problem import Epilogue, Grouping, Matrix, Operands, Problem, Vector
+from ..problem import Epilogue, Grouping, Matrix, Operands, Problem, Scales, Vector
 from . import Launch
 from .cute_problem import configured, features, most_tiles, pitch, storage_of
 from .schedule import plan_schedule
 from .triton import plan_finish
+
+_VECTORS = ("bias", "row_scale", "alpha", "beta", "amax", "a_idx", "signals")
 
 
 def _extent(problem: Problem, name: str, groups: int) -> Extent:
@@ -33,6 +35,15 @@ def _steps(vector: Vector | None) -> Steps:
     if vector is None:
         return Steps()
     return Steps(vector.group_stride * vector.dtype.itemsize, vector.stride * vector.dtype.itemsize)
+
+
+def _scale_steps(scales: Scales | None, lines_are_rows: bool) -> ScaleSteps:
+    if scales is None:
+        return ScaleSteps()
+    matrix, size = scales.matrix, scales.matrix.dtype.itemsize
+    line, block = (matrix.row_stride, matrix.col_stride)[:: 1 if lines_are_rows else -1]
+    shift = (scales.format.block_rows or 1).bit_length() - 1
+    return ScaleSteps(matrix.group_stride * size, line * size, block * size, shift)
 
 
 def _slices(problem: Problem, variant: Variant, wanted: int) -> tuple[int, int]:
@@ -57,71 +68,55 @@ def _geometry(problem: Problem, variant: Variant, config: GemmConfig) -> Geometr
         grid = grid._replace(total=most_tiles(problem, rows, cols))
     resident = problem.sm_count // variant.cluster_size
     return Geometry(
-        problem.m,
-        problem.n,
-        problem.k,
-        problem.groups,
-        slice_k,
-        min(resident, grid.total) if config.persistent else grid.total,
-        int(bool(config.dynamic)),
-        problem.sm_count,
-        grid,
-        _extent(problem, "a", problem.groups),
-        _extent(problem, "b", problem.groups),
-        _extent(problem, "out", problem.groups * slices),
-        _extent(problem, "c", problem.groups),
-        _extent(problem, "postact", problem.groups),
-        *(
-            _steps(getattr(problem, name))
-            for name in ("bias", "row_scale", "alpha", "beta", "amax", "a_idx", "signals")
-        ),
+        m=problem.m,
+        n=problem.n,
+        k=problem.k,
+        groups=problem.groups,
+        slice_k=slice_k,
+        clusters=min(resident, grid.total) if config.persistent else grid.total,
+        dynamic=int(bool(config.dynamic)),
+        signal_total=problem.sm_count,
+        grid=grid,
+        out=_extent(problem, "out", problem.groups * slices),
+        a_scales=_scale_steps(problem.a_scales, lines_are_rows=True),
+        b_scales=_scale_steps(problem.b_scales, lines_are_rows=False),
+        out_scales=_scale_steps(problem.quantize_to, lines_are_rows=True),
+    )._replace(
+        **{name: _extent(problem, name, problem.groups) for name in ("a", "b", "c", "postact")},
+        **{name: _steps(getattr(problem, name)) for name in _VECTORS},
     )
 
 
 def _plan_kernel(
     problem: Problem, variant: Variant, config: GemmConfig, device: Device, arch: str
-) -> Callable[[Operands, int], None]:
-    """A function of the operands and the address for drow_scale's partial sums."""
+) -> Callable[..., None]:
+    """A function of the operands and, if there is a drow_scale, the address of its shares."""
     geometry = tvm_ffi.convert(_geometry(problem, variant, config))
     tabled = problem.grouping is not Grouping.BATCH or problem.group_order or config.dynamic
     schedule = plan_schedule(problem, variant.tile_m * variant.cluster_m) if tabled else None
     alpha_on_device, beta_on_device = problem.alpha is not None, problem.beta is not None
     uses_beta, index = problem.c is not None, device.index
+    # Where each tensor of this problem stands in `Addresses`, and in `Operands`.
+    present = [
+        (i, Operands._fields.index(name))
+        for i, name in enumerate(Addresses._fields)
+        if getattr(problem, "quantize_to" if name == "out_scales" else name, None)
+    ]
+    absent = [0] * len(Addresses._fields[:-2])
 
     @cache
     def kernel(scaled: bool) -> Any:
         return load_kernel(replace(variant, scaled=scaled), arch)
 
-    def launch(operands: Operands, drow_partials: int = 0) -> None:
-        a, b, out, alpha, beta, c, bias, postact, row_scale, _, amax, _, a_idx, _, signals = (
-            operands
-        )
-        scaled = alpha_on_device or alpha != 1 or (uses_beta and (beta_on_device or beta != 1))
-        function = kernel(scaled)
+    def launch(operands: Any, drow_partials: int = 0) -> None:
+        alpha = 1.0 if alpha_on_device else operands.alpha
+        beta = 1.0 if beta_on_device or not uses_beta else operands.beta
+        function = kernel(alpha_on_device or beta_on_device or alpha != 1 or beta != 1)
         table = schedule(operands) if schedule else None
-        addresses = (
-            a.data_ptr(),
-            b.data_ptr(),
-            0 if out is None else out.data_ptr(),
-            0 if c is None else c.data_ptr(),
-            0 if postact is None else postact.data_ptr(),
-            0 if bias is None else bias.data_ptr(),
-            0 if row_scale is None else row_scale.data_ptr(),
-            alpha.data_ptr() if alpha_on_device else 0,  # type: ignore[union-attr]
-            beta.data_ptr() if beta_on_device else 0,  # type: ignore[union-attr]
-            0 if amax is None else amax.data_ptr(),
-            0 if a_idx is None else a_idx.data_ptr(),
-            0 if signals is None else signals.data_ptr(),
-            drow_partials,
-            0 if table is None else table.data_ptr(),
-        )
-        function(
-            addresses,
-            1.0 if alpha_on_device else alpha,
-            1.0 if beta_on_device else beta,
-            geometry,
-            torch._C._cuda_getCurrentRawStream(index),
-        )
+        addresses = [*absent, drow_partials, 0 if table is None else table.data_ptr()]
+        for i, field in present:
+            addresses[i] = operands[field].data_ptr()
+        function(addresses, alpha, beta, geometry, torch._C._cuda_getCurrentRawStream(index))
 
     return launch
 
@@ -140,12 +135,14 @@ def _plan_split(
         out=Matrix(torch.float32, m, n, m * n, n, 1, aligned=True),
         activation=variant.activation,  # type: ignore[arg-type]
         sm_count=problem.sm_count,
+        a_scales=problem.a_scales,
+        b_scales=problem.b_scales,
     )
     multiply, finish = _plan_kernel(plain, variant, config, device, arch), plan_finish(problem)
 
     def launch(operands: Operands) -> None:
         partials = torch.empty(shape, dtype=torch.float32, device=operands.a.device)
-        multiply(Operands(operands.a, operands.b, partials), 0)
+        multiply(operands._replace(out=partials, alpha=1.0))
         finish(operands, partials)
 
     return launch
@@ -157,7 +154,7 @@ def plan(problem: Problem, device: Device, config: GemmConfig, arch: str) -> Lau
         return _plan_split(problem, variant, config, device, arch)
     multiply = _plan_kernel(problem, variant, config, device, arch)
     if problem.epilogue is not Epilogue.DACT or problem.row_scale is None:
-        return multiply  # type: ignore[return-value]
+        return multiply
     column_tiles = -(-problem.n // variant.tile_n)
     # The kernel writes no share for a row outside every group.
     allocate = torch.zeros if variant.ragged_rows else torch.empty

@@ -1,14 +1,16 @@
 """A `Problem` in the CuTe kernels' terms, and what TMA cannot address. No DSL import."""
 
 from dataclasses import replace
+from typing import Literal
 
 import torch
 
 from ..activations import ACTIVATIONS
 from ..config import GemmConfig
 from ..cute_kernels.schedulers.maps import MAX_SEARCH, MAX_TILES
-from ..cute_kernels.variant import Storage, Variant
-from ..problem import Grouping, Matrix, Problem, Vector
+from ..cute_kernels.variant import QUANTIZED_BLOCKS, Storage, Variant
+from ..formats import FP32
+from ..problem import Epilogue, Grouping, Matrix, Problem, Vector
 
 TILE_KNOBS = ("tile_m", "tile_n", "tile_k", "cluster_m", "cluster_n", "pingpong")
 _MATRICES = ("a", "b", "c", "out", "postact")
@@ -26,6 +28,10 @@ def _required_order(problem: Problem, name: str) -> bool | None:
 
     A group may begin or end anywhere, which TMA allows only along a strided dimension.
     """
+    if name in ("a", "b") and problem.b_scales:
+        return name == "a"  # 8-bit MMAs read only along K
+    if problem.quantize_to and name == ("out" if problem.epilogue is Epilogue.DACT else "postact"):
+        return True
     if problem.grouping is Grouping.VARLEN_K:
         return {"a": False, "b": True}.get(name)
     if problem.grouping is Grouping.VARLEN_M:
@@ -74,7 +80,7 @@ def _matrix_flaw(problem: Problem, name: str) -> str | None:
     group_pitch = matrix.group_stride * matrix.dtype.itemsize
     if group_pitch % 16 or group_pitch >= _MAX_GROUP_PITCH:
         return f"the matrices of {name} are not a multiple of 16 bytes apart"
-    halved = name in ("c", "out") or (name == "b" and problem.epilogue.value == "act")
+    halved = name in ("c", "out") or (name == "b" and problem.epilogue is Epilogue.ACT)
     if halved and problem.activation.gated and problem.gate_interleave is None:
         up_offset = matrix.cols // 2 * matrix.dtype.itemsize
         if storage.row_major and up_offset % 16:
@@ -82,10 +88,46 @@ def _matrix_flaw(problem: Problem, name: str) -> str | None:
     return None
 
 
+def _operand_flaw(problem: Problem) -> str | None:
+    scales = (problem.a_scales, problem.b_scales)
+    if not any(scales):
+        half = problem.a.dtype in (torch.bfloat16, torch.float16)
+        return None if half else f"the operands are {_name(problem.a)}, not bfloat16 or float16"
+    if not all(each and each.format.scale is FP32 for each in scales):
+        return "the tensor cores take quantized operands only if both are FP8 with fp32 scales"
+    if problem.grouping is Grouping.VARLEN_K:
+        return "FP8 operands cannot be grouped along K"
+    return None
+
+
+def _quantize_flaw(problem: Problem) -> str | None:
+    if problem.quantize_to is None:
+        return None
+    name = problem.quantize_to.format.name
+    if name not in QUANTIZED_BLOCKS:
+        return f"the epilogue does not quantize to {name}"
+    halves = problem.activation.gated and problem.gate_interleave is None
+    if halves and problem.epilogue is Epilogue.DACT and problem.n % QUANTIZED_BLOCKS[name]:
+        return f"a block of {name} would straddle the gate and up halves"
+    return None
+
+
+def _b_scales(problem: Problem) -> Literal["block", "column", "fixed"] | None:
+    if problem.b_scales is None:
+        return None
+    format = problem.b_scales.format
+    if format.block_rows == 1:
+        return "column" if format.block_k else "fixed"
+    # A tile's up columns start half of N on, which may be in the middle of a block.
+    halves = problem.activation.gated and problem.gate_interleave is None
+    straddles = halves and problem.epilogue is Epilogue.ACT and problem.n % 128
+    return "column" if format.block_rows and straddles else "block"
+
+
 def flaw(problem: Problem) -> str | None:
     """Why no CuTe kernel can run `problem`, or None."""
-    if problem.a.dtype not in (torch.bfloat16, torch.float16):
-        return f"the operands are {_name(problem.a)}, not bfloat16 or float16"
+    if reason := _operand_flaw(problem) or _quantize_flaw(problem):
+        return reason
     if 0 in (problem.m, problem.n, problem.k):
         return "the problem has a size of 0"
     if problem.grouping is not Grouping.BATCH and problem.groups > MAX_SEARCH:
@@ -108,6 +150,8 @@ def split_flaw(problem: Problem) -> str | None:
     """Why K cannot be split, or None."""
     if problem.grouping is not Grouping.BATCH or problem.symmetric:
         return "split_k applies to dense and batched products only"
+    if problem.quantize_to:
+        return "split_k cannot be combined with a fused quantize_to"
     if problem.n % 4:
         return "split_k needs N to be a multiple of 4"
     return None
@@ -120,7 +164,6 @@ def features(problem: Problem) -> Variant:
     if out and problem.symmetric:
         out = out._replace(row_major=True)  # the result is its own transpose
     return Variant(
-        *(0, 0, 0, 0, 0, False),
         a=a,
         b=b,
         out=out,
@@ -136,22 +179,24 @@ def features(problem: Problem) -> Variant:
         a_idx=_name(problem.a_idx),
         amax=problem.amax is not None,
         signals=problem.signals is not None,
+        b_scales=_b_scales(problem),
+        quantize_to=problem.quantize_to.format.name if problem.quantize_to else None,
     )
 
 
-def partial_products(variant: Variant) -> Variant:
+def _partial_products(variant: Variant) -> Variant:
     """The kernel that computes `variant`'s split-K partials: plain fp32, with no epilogue."""
     return Variant(
-        *(getattr(variant, knob) for knob in TILE_KNOBS),
         a=variant.a,
         b=variant.b,
         out=Storage("float32", row_major=True),
         activation=ACTIVATIONS[None],
         split_k=True,
+        b_scales=variant.b_scales,
     )
 
 
 def configured(variant: Variant, config: GemmConfig) -> Variant:
     """`variant` with the tile, cluster and split of a complete `config`."""
-    variant = replace(variant, **{knob: getattr(config, knob) for knob in TILE_KNOBS})
-    return variant if config.split_k == 1 else partial_products(variant)
+    variant = variant if config.split_k == 1 else _partial_products(variant)
+    return replace(variant, **{knob: getattr(config, knob) for knob in TILE_KNOBS})

@@ -7,7 +7,7 @@ from ..problem import Grouping, Problem
 def cycles(problem: Problem, variant: Variant, split_k: int) -> float:
     rows, cols = variant.tile_m * variant.cluster_m, variant.tile_n * variant.cluster_n
     m, k = problem.m, problem.k / split_k
-    blocks = -(-m // rows)
+    blocks: float = -(-m // rows)
     if problem.grouping is Grouping.VARLEN_M:
         blocks = max(m / problem.groups / rows + 0.5, 1)
     if problem.grouping is Grouping.VARLEN_K:

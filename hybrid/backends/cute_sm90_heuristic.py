@@ -29,6 +29,19 @@ DEFAULTS = [
     for (m, n, k, pingpong), clusters in _TILES.items()
     for cm, cn in clusters
 ]
+_FP8_TILES = {
+    (256, 128, 128, False): ((1, 2), (1, 1)),
+    (128, 256, 128, False): ((2, 1), (1, 1)),
+    (128, 192, 128, False): ((2, 1), (1, 2)),
+    (128, 128, 128, False): ((1, 1),),
+    (64, 128, 128, True): ((1, 1),),
+    (64, 64, 128, True): ((1, 1),),
+}
+FP8_DEFAULTS = [
+    GemmConfig(tile_m=m, tile_n=n, tile_k=k, cluster_m=cm, cluster_n=cn, pingpong=pingpong)
+    for (m, n, k, pingpong), clusters in _FP8_TILES.items()
+    for cm, cn in clusters
+]
 _SPLITS = (1, 2, 4, 8, 16)
 
 
@@ -42,7 +55,7 @@ def _candidates(
     }
     splits = (wanted.split_k,) if wanted.split_k else _SPLITS if splittable else (1,)
     found, reason = {}, None
-    for default, split_k in product(DEFAULTS, splits):
+    for default, split_k in product(FP8_DEFAULTS if needed.b_scales else DEFAULTS, splits):
         config = replace(default, **fixed, split_k=split_k)
         variant = configured(needed, config)
         flaw = resources.flaw(variant)

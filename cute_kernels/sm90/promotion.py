@@ -1,0 +1,78 @@
+"""The FP8 mainloop.
+
+FP8 WGMMA accumulates with about 14 bits, and knows nothing of scales. So each stage is multiplied
+into a scratch accumulator, which is then scaled and added to the real one in fp32. While one
+warpgroup does that, the other has the tensor cores.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from cutlass import cute
+from cutlass.cute.nvgpu import warpgroup
+
+from .. import ptx
+from ..trace import Var, times, when
+from .mainloop import Mainloop, clear
+from .resources import BLOCK_ROWS
+
+
+def _floats(address: Any, count: int) -> list[Any]:
+    return ptx.unpack(ptx.load_shared(address, 4 * count), "float32")
+
+
+class PromotingMainloop(Mainloop):
+    def _multiply(self, blocks: int, count: Any, issued: Callable[[], None]) -> None:
+        fixed, last = self._stages.variant.b_scales == "fixed", Var(0)
+        for i in times(count):
+            self.cursor.wait_filled(self._stages.filled)
+            for block in range(blocks):
+                for piece in range(len(self._b)):
+                    self._promote(block, piece)
+            last.set(self.cursor.slot)
+            with when(i < count - 1 if fixed else True):
+                self._stages.release(self.cursor.slot)
+            self.cursor.advance()
+        issued()
+        if fixed:  # scales that are the same in every stage are applied once, from the last
+            for piece in range(len(self._b)):
+                scales = self._column_scales(last.get(), piece)
+                for sums in (self._sums[block][piece] for block in range(blocks)):
+                    for i, (_, col) in enumerate(self._fragments.cells(self._cols)):
+                        sums[i] = sums[i] * scales[col]
+            cute.arch.sync_warp()  # every lane has read its scales
+            self._stages.release(last.get())
+
+    def _column_scales(self, slot: Any, piece: int) -> dict[int, Any]:
+        """b's scale for each of this thread's columns of a piece."""
+        base, span = self._stages.scales(slot)[1], self._stages.variant.cols_per_scale
+        first, cols = piece * self._cols, {col for _, col in self._fragments.cells(self._cols)}
+        if span > 1:
+            entries = {col: (first + col) // span for col in cols}
+            loaded = {i: _floats(base + 4 * i, 1)[0] for i in sorted(set(entries.values()))}
+            return {col: loaded[entry] for col, entry in entries.items()}
+        base, scales = base + 4 * (first + self._fragments.origin.col), {}
+        for col in range(0, self._cols, 8):
+            scales[col], scales[col + 1] = _floats(base + 4 * col, 2)
+        return scales
+
+    def _promote(self, block: int, piece: int) -> None:
+        mode, slot = self._stages.variant.b_scales, self.cursor.slot
+        partial, sums = self._new_accumulator(), self._sums[block][piece]
+        clear(partial)
+        warpgroup.fence()
+        for k in range(self._steps):
+            self._mma(partial, block, piece, k, overwrite=k == 0)
+        warpgroup.commit_group()
+        top = self._first_row + block * BLOCK_ROWS + self._fragments.origin.row
+        rows = {r: _floats(self._stages.scales(slot)[0] + 4 * (top + r), 1)[0] for r in (0, 8)}
+        cols = self._column_scales(slot, piece) if mode == "block" else {}
+        warpgroup.wait_group(0)
+        if mode == "column":
+            cols = self._column_scales(slot, piece)
+        for i, (row, col) in enumerate(self._fragments.cells(self._cols)):
+            if mode == "block":  # the compiler forms each of these few products once
+                sums[i] = cute.math.fma(partial[i], rows[row] * cols[col], sums[i])
+            else:
+                value = partial[i] * cols[col] if cols else partial[i]
+                sums[i] = cute.math.fma(value, rows[row], sums[i])

@@ -1,0 +1,17 @@
+"""Where caches live, and the sources whose change must invalidate them. No DSL import."""
+
+import hashlib
+import os
+from functools import cache
+from pathlib import Path
+
+
+def folder() -> Path:
+    return Path(os.environ.get("HYBRID_CACHE_DIR") or "~/.cache/hybrid").expanduser()
+
+
+@cache
+def sources() -> str:
+    """A digest of this package's source."""
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -31,12 +31,14 @@ class Decision:
         backend: the backend that runs it.
         config: how that backend runs a GEMM; None for a light op.
         declined: for each better backend, why it does not run it.
+        problem: the GEMM as the backend sees it (private).
     """
 
     what: str
     backend: str
     config: GemmConfig | None = None
     declined: dict[str, str] = field(default_factory=dict)
+    problem: Problem | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
         lines = [f"{self.what}: {self.backend}"]
@@ -83,7 +85,8 @@ def decide(
             problem, device, wanted
         )
         if reason is None:
-            return Decision(what, name, adapter(name).configure(problem, device, wanted), declined)
+            config = adapter(name).configure(problem, device, wanted)
+            return Decision(what, name, config, declined, problem)
         if forced:
             raise ValueError(f"backend {name!r} is forced, but cannot run {what}: {reason}")
         declined[name] = reason

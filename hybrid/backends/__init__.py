@@ -21,5 +21,8 @@ class Backend(Protocol):
     def configure(self, problem: Problem, device: Device, wanted: GemmConfig) -> GemmConfig:
         """`wanted`, completed by the heuristic. Compiles and launches nothing."""
 
+    def candidates(self, problem: Problem, device: Device, wanted: GemmConfig) -> list[GemmConfig]:
+        """The complete configs that `configure` chooses among, from its choice to the worst."""
+
     def plan(self, problem: Problem, device: Device, config: GemmConfig) -> Launch:
         """Does all that depends on metadata alone. A plan owns no device memory."""

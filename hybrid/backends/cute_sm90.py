@@ -32,6 +32,10 @@ def configure(problem: Problem, device: Device, wanted: GemmConfig) -> GemmConfi
     return cute_sm90_heuristic.choose(problem, device, wanted)
 
 
+def candidates(problem: Problem, device: Device, wanted: GemmConfig) -> list[GemmConfig]:
+    return cute_sm90_heuristic.ranked(problem, device, wanted)
+
+
 def plan(problem: Problem, device: Device, config: GemmConfig) -> Launch:
     from . import cute_plan  # imports the DSL
 

@@ -104,3 +104,10 @@ def choose(problem: Problem, device: Device, wanted: GemmConfig) -> GemmConfig:
         raster=wanted.raster or raster,  # type: ignore[arg-type]
         swizzle=wanted.swizzle or swizzle,
     )
+
+
+def ranked(problem: Problem, device: Device, wanted: GemmConfig) -> list[GemmConfig]:
+    options, _ = _options(problem, wanted)
+    schedule = {knob: value for knob, value in vars(wanted).items() if value is not None}
+    options = sorted(options, key=lambda o: cycles(problem, o[1], o[0].split_k or 1))
+    return [choose(problem, device, replace(config, **schedule)) for config, _ in options]

@@ -30,6 +30,10 @@ def configure(problem: Problem, device: Device, wanted: GemmConfig) -> GemmConfi
     return wanted
 
 
+def candidates(problem: Problem, device: Device, wanted: GemmConfig) -> list[GemmConfig]:
+    return [wanted]
+
+
 def plan(problem: Problem, device: Device, config: GemmConfig) -> Launch:
     return partial(_run, problem)
 

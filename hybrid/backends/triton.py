@@ -20,10 +20,17 @@ from ..triton_kernels.layout import Layout, matrix_layout
 from . import Launch
 from .schedule import plan_schedule
 from .triton_activations import ACTIVATIONS
-from .triton_configs import Tile, candidate_tiles, configure, has_ragged_rows, resources
+from .triton_configs import (
+    Tile,
+    candidate_tiles,
+    candidates,
+    configure,
+    has_ragged_rows,
+    resources,
+)
 from .triton_layouts import aligned_matrices, layout_of, strides_of
 
-__all__ = ["configure", "decline", "plan", "plan_finish", "unavailable"]
+__all__ = ["candidates", "configure", "decline", "plan", "plan_finish", "unavailable"]
 
 _TILE_SIDES = (16, 32, 64, 128, 256)
 _MAX_EXTENT = 2**31 - 2**16  # indices are int32, and a tile may overhang the end

@@ -138,15 +138,28 @@ def candidate_tiles(problem: Problem, device: Device, wanted: GemmConfig) -> lis
     return [tile for tile in fixed if resources(problem, device, tile).stages]
 
 
-def configure(problem: Problem, device: Device, wanted: GemmConfig) -> GemmConfig:
-    """`wanted`, completed. Clusters, ping-pong and dynamic scheduling are hints that go unused."""
-    ragged = has_ragged_rows(problem)
-    most = 1 if ragged else max(_depth(problem) // _MIN_SLICE, 1)
+def _ranked(problem: Problem, device: Device, wanted: GemmConfig) -> list[tuple[Tile, int]]:
+    most = 1 if has_ragged_rows(problem) else max(_depth(problem) // _MIN_SLICE, 1)
     splits = [wanted.split_k] if wanted.split_k else [s for s in _SPLITS if s <= most]
-    tile, split_k = min(
+    return sorted(
         ((tile, s) for s in splits for tile in candidate_tiles(problem, device, wanted)),
         key=lambda choice: _cost(problem, device, *choice),
     )
+
+
+def configure(problem: Problem, device: Device, wanted: GemmConfig) -> GemmConfig:
+    return _completed(problem, device, wanted, *_ranked(problem, device, wanted)[0])
+
+
+def candidates(problem: Problem, device: Device, wanted: GemmConfig) -> list[GemmConfig]:
+    return [_completed(problem, device, wanted, *each) for each in _ranked(problem, device, wanted)]
+
+
+def _completed(
+    problem: Problem, device: Device, wanted: GemmConfig, tile: Tile, split_k: int
+) -> GemmConfig:
+    """Clusters, ping-pong and dynamic scheduling are hints that go unused."""
+    ragged = has_ragged_rows(problem)
     raster = wanted.raster or ("n" if ragged or problem.n <= problem.m else "m")
     # With one CTA per tile, ragged rows need a CTA for every tile that might exist.
     persistent = ragged if wanted.persistent is None else wanted.persistent

@@ -1,7 +1,7 @@
 """`QuantizedTensor`: narrow elements, their scales, and the direction in which blocks run."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -146,6 +146,9 @@ class QuantizedTensor:
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    def __iter__(self) -> Iterator["QuantizedTensor"]:
+        return (self[i] for i in range(len(self)))
 
     def __getitem__(self, index: Any) -> "QuantizedTensor":
         """Some matrices of a batch, by ints, slices or tensors of indices."""

@@ -95,7 +95,7 @@ def dequantize(
 
 
 def _padded_rows(rows: int, strips: int, offsets: Tensor) -> Tensor:
-    """Where each row goes once group g starts at strip offset // 128 + g; past the end if nowhere."""
+    """Each row's place once group g starts at strip offset // 128 + g, or the end if none."""
     offsets = offsets.clamp(0, rows).long().cummax(0).values
     row = torch.arange(rows, device=offsets.device)
     group = torch.searchsorted(offsets, row, right=True) - 1

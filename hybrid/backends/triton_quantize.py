@@ -39,7 +39,7 @@ class _Matrices(NamedTuple):
         return cls(x.dtype, x.shape, x.stride(), x.data_ptr() % VECTOR_BYTES == 0)
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def batch(self) -> int:
         return math.prod(self.shape[:-2])
 
     @property
@@ -49,7 +49,7 @@ class _Matrices(NamedTuple):
     def steps(self) -> tuple[int, int, int, int, int]:
         """The fields of a `Layout`."""
         (rows, cols), (row_stride, col_stride) = self.shape[-2:], self.strides[-2:]
-        return rows, cols, self.strides[0] if self.count > 1 else 0, row_stride, col_stride
+        return rows, cols, self.strides[0] if self.batch > 1 else 0, row_stride, col_stride
 
     def layout(self, vector: int | None = None) -> Layout:
         """For accesses of `vector` elements, by default 16 bytes of them."""
@@ -76,6 +76,9 @@ def _blocks(format: Format) -> Blocks:
 
 
 def _tiling(down: int, across: int, tile: tuple[int, int]) -> Tiling:
+    extents = (down * tile[0], across * tile[1])
+    if max(extents) > 2**31:
+        raise ValueError(f"a matrix has a shape of about {extents}; expected sides of at most 2^31")
     return Tiling(down, across, *map(tl.constexpr, tile))
 
 
@@ -100,7 +103,7 @@ def _plan_quantize(
     tile = _quantize_tile(x, format)
     # Even a matrix with no values may have a scale to write.
     tiling = _tiling(max(cdiv(rows, tile[0]), 1), max(cdiv(k, tile[1]), 1), tile)
-    grid = (x.count * tiling.down * tiling.across,)
+    grid = (x.batch * tiling.down * tiling.across,)
     piece = VECTOR_BYTES // x.dtype.itemsize
     runs = (8, 1) if x.column_major else (2 * piece, piece)
     options = {
@@ -128,7 +131,7 @@ def _plan_quantize(
         return lambda x, *parts: encode(x, None, *parts)
 
     per_row = format.block_rows == 1 and not format.two_level
-    count = x.count * (rows if per_row else 1)
+    count = x.batch * (rows if per_row else 1)
     arguments = (x.layout(), tiling, per_row, format.two_level, *runs)
     find_peaks = Launcher(peak_kernel, grid, *arguments, **options)
 
@@ -169,13 +172,14 @@ def _plan_dequantize(
     run_bytes = RUN.value if data.column_major else RUN.value // format.element.per_byte
     return Launcher(
         dequantize_kernel,
-        (out.count * tiling.down * tiling.across,),
+        (out.batch * tiling.down * tiling.across,),
         out.layout(),
         data.layout(run_bytes),
         Layout(*scales.steps()),
         VectorStrides(*(vector[1] if vector else 0 for vector in vectors)),
         tiling,
         _blocks(format),
+        data.column_major,
         aligned={name for name, x in (("out", out), ("data", data)) if x.aligned},
     )
 
@@ -203,7 +207,9 @@ def dequantize(
     """
     if global_scale is not None and global_scale.dim() > 1:
         global_scale = global_scale.flatten()
-    matrices = (_batched(out), _batched(data), _batched(scales))
+    if out.dim() > 3:  # unlike _batched, this never copies
+        out = out.view(math.prod(out.shape[:-2]), *out.shape[-2:])
+    matrices = (out, _batched(data), _batched(scales))
     vectors = (global_scale, row_counts, group_sizes, group_offsets)
     launch = _plan_dequantize(
         out.get_device(), *map(_Matrices.of, matrices), format, *map(_vector, vectors)
@@ -224,7 +230,7 @@ def _plan_swizzle(
     tiling = _tiling(strips, cdiv(plain.shape[-1], tile[1]), tile)
     return Launcher(
         swizzle_kernel,
-        (plain.count * tiling.down * tiling.across,),
+        (plain.batch * tiling.down * tiling.across,),
         plain.layout(4),
         offsets[1] if offsets else 0,
         groups,

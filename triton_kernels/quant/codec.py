@@ -38,13 +38,31 @@ def _half(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.uint16).to(tl.float16, bitcast=True)
 
 
+@triton.constexpr_function
+def _spread_eight() -> str:
+    """`decode_nibbles`' shifts on four bytes, two at a time."""
+    lines = ["prmt.b32 b01, $4, 0, 0x4140;", "prmt.b32 b23, $4, 0, 0x4342;"]
+    for out, pair, shift in ((0, "b01", 0), (1, "b23", 0), (2, "b01", 4), (3, "b23", 4)):
+        lines += [
+            f"and.b32 t, {pair}, {0x000F000F << shift};",
+            f"shl.b32 u, t, {12 - shift}; shl.b32 t, t, {9 - shift}; or.b32 t, t, u;",
+            f"and.b32 ${out}, t, 0x8E008E00;",
+        ]
+    return f"{{ .reg .b32 b01, b23, t, u; {' '.join(lines)} }}"
+
+
 @triton.jit
 def decode_nibbles(raw: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The even and the odd e2m1 elements of some bytes, as fp16."""
     # Moved into fp16's fields, an element is right but for the bias, even if it is subnormal.
-    bits = raw.to(tl.uint16)
-    even = _half((bits & 0x07) << 9 | (bits & 0x08) << 12)
-    odd = _half((bits & 0x70) << 5 | (bits & 0x80) << 8)
+    if not INTERPRETED and cuda_capability_geq(8):
+        even, odd = tl.inline_asm_elementwise(
+            _spread_eight(), "=r,=r,=r,=r,r", [raw], (tl.float16, tl.float16), is_pure=True, pack=4
+        )
+    else:
+        low, high = raw.to(tl.uint16) & 0x0F, raw.to(tl.uint16) & 0xF0
+        even = _half((low << 12 | low << 9) & 0x8E00)
+        odd = _half((high << 8 | high << 5) & 0x8E00)
     return even * 2.0**14, odd * 2.0**14
 
 
@@ -114,12 +132,18 @@ def _unzip(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def _ramp(size: tl.tensor, START: tl.constexpr) -> tl.tensor:
+    """Rises from 0 to 1 as `size` goes from START to START + 2, with no rounding that matters."""
+    return tl.clamp(size * 0.5 - START / 2, 0.0, 1.0)
+
+
+@triton.jit
 def _e2m1_magnitude(x: tl.tensor) -> tl.tensor:
     """The code of |x| in the lowest three bits, with zeros up to bit 23."""
-    # Codes grow by one for each 0.5 up to 2, for each 1 up to 4, and for each 2 after that.
+    # There are four codes from 0 to 2, two more up to 4, and one more up to 6. At most one ramp is
+    # partial, so the sum is rounded once. Unlike comparisons, this runs at the GPU's full rate.
     size = tl.abs(x)
-    code = tl.minimum(size * 2.0 + _ROUNDER, size + (_ROUNDER + 2))
-    code = tl.minimum(code, tl.minimum(size * 0.5 + (_ROUNDER + 4), _ROUNDER + 7))
+    code = tl.fma(_ramp(size, 2), 2.0, tl.fma(_ramp(size, 0), 4.0, _ROUNDER)) + _ramp(size, 4)
     return code.to(tl.uint32, bitcast=True)
 
 
@@ -145,7 +169,7 @@ def encode_e2m1(x: tl.tensor) -> tl.tensor:
             _convert_eight(), "=r,r,r,r,r,r,r,r,r", columns, tl.uint32, is_pure=True, pack=1
         )
     else:
-        # One multiply-add and one funnel shift for each element.
+        # One shifted add and one funnel shift for each element.
         sizes = tl.zeros(x0.shape, tl.uint32)
         signs = tl.zeros(x0.shape, tl.uint32)
         for i in tl.static_range(7, -1, -1):

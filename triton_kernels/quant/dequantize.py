@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ..layout import Layout
 from .codec import decode, decode_scales
-from .tiles import Blocks, Tiling, locate, pointers
+from .tiles import Blocks, Tiling, locate
 
 RUN = tl.constexpr(8)  # the values that a thread stores at once, which share one scale
 
@@ -28,7 +28,16 @@ def _element(vector: tl.tensor, stride: tl.tensor, index: tl.tensor) -> tl.tenso
 
 @triton.jit
 def _block_of(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    return index // SIZE if SIZE else tl.zeros((1, 1, 1), tl.int32)
+    return index // SIZE if SIZE else tl.zeros_like(index)
+
+
+@triton.jit
+def _pointers(
+    base: tl.tensor, layout: Layout, matrix: tl.tensor, rows: tl.tensor, cols: tl.tensor
+) -> tl.tensor:
+    """The addresses at rows and columns that broadcast against each other."""
+    base += matrix.to(tl.int64) * layout.group_stride
+    return base + rows.to(tl.int64) * layout.row_stride + cols.to(tl.int64) * layout.col_stride
 
 
 @triton.jit
@@ -46,6 +55,7 @@ def dequantize_kernel(
     strides: VectorStrides,
     tiling: Tiling,
     blocks: Blocks,
+    COLUMN_MAJOR: tl.constexpr,
 ) -> None:
     matrix, down, across = locate(tl.program_id(0), tiling)
     if group_sizes is not None:  # noqa: SIM102 - the outer test is made at compile time
@@ -63,20 +73,25 @@ def dequantize_kernel(
         limit = tl.minimum(count, limit).to(tl.int32)
 
     PER_BYTE: tl.constexpr = 2 if blocks.element == "e2m1" else 1
-    rows = down * tiling.rows + tl.arange(0, tiling.rows)[:, None, None]
-    runs = across * (tiling.k // RUN) + tl.arange(0, tiling.k // RUN)[None, :, None]
+    # The tile is a list of runs in memory order, so each thread loads the scales of its own runs.
+    ACROSS: tl.constexpr = tiling.k // RUN
+    index = tl.arange(0, tiling.rows * ACROSS)[:, None]
+    rows = down * tiling.rows + (index % tiling.rows if COLUMN_MAJOR else index // ACROSS)
+    runs = across * ACROSS + (index // tiling.rows if COLUMN_MAJOR else index % ACROSS)
     live = rows < limit
 
-    cols = runs * (RUN // PER_BYTE) + tl.arange(0, RUN // PER_BYTE)[None, None, :]
-    raw = tl.load(pointers(data, data_layout, matrix, rows, cols), live & (cols < data_layout.cols))
+    cols = runs * (RUN // PER_BYTE) + tl.arange(0, RUN // PER_BYTE)[None, :]
+    raw = tl.load(
+        _pointers(data, data_layout, matrix, rows, cols), live & (cols < data_layout.cols)
+    )
     # Clamping the indices of the scales costs less than masking them.
     scale_rows = _block_of(tl.minimum(rows, limit - 1), blocks.rows)
     scale_cols = tl.minimum(_block_of(runs, blocks.k // RUN), scale_layout.cols - 1)
-    factors = tl.load(pointers(scales, scale_layout, matrix, scale_rows, scale_cols))
+    factors = tl.load(_pointers(scales, scale_layout, matrix, scale_rows, scale_cols))
 
     values = decode(raw, blocks.element).to(tl.float32) * decode_scales(factors, blocks.scale)
     if global_scale is not None:
         values *= _element(global_scale, strides.global_scale, matrix)
-    cols = runs * RUN + tl.arange(0, RUN)[None, None, :]
+    cols = runs * RUN + tl.arange(0, RUN)[None, :]
     live &= cols < layout.cols
-    tl.store(pointers(out, layout, matrix, rows, cols), values.to(out.dtype.element_ty), live)
+    tl.store(_pointers(out, layout, matrix, rows, cols), values.to(out.dtype.element_ty), live)

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from ..layout import Layout
+from ..layout import Layout, Rows, store_tile, tile_pointers
 from .codec import decode_scales, encode_e2m1, encode_fp8, from_bits, to_bits, widen
 from .scaling import divide, e8m0_scale, finite_or_nan, fp32_scale, is_finite, largest_magnitude
-from .tiles import Blocks, Tiling, locate, pointers
+from .tiles import Blocks, Tiling, locate
 
 _SMALLEST_E4M3 = tl.constexpr(2.0**-9)
 
@@ -17,25 +17,23 @@ def _load_runs(
     layout: Layout,
     matrix: tl.tensor,
     rows: tl.tensor,
-    starts: tl.tensor,
+    cols: tl.tensor,
     RUN: tl.constexpr,
     PIECE: tl.constexpr,
 ) -> tl.tensor:
-    """(rows, starts, RUN) values as fp32, loaded PIECE columns at a time.
+    """(rows, runs, RUN) values as fp32, given the columns of the first PIECE values of each run.
 
     Joining separate loads puts a whole run in one thread, so that a block needs few shuffles, its
     scale is computed by few threads, and elements are packed without leaving their registers.
     """
     if RUN == PIECE:
-        cols = starts + tl.arange(0, PIECE)[None, None, :]
-        live = (rows < layout.rows) & (cols < layout.cols)
-        runs = widen(tl.load(pointers(x, layout, matrix, rows, cols), live, other=0.0))
+        live = (rows < layout.rows)[:, None] & (cols < layout.cols)[None, :]
+        runs = widen(tl.load(tile_pointers(x, layout, matrix, rows, cols), live, other=0.0))
     else:
-        first = _load_runs(x, layout, matrix, rows, starts, RUN // 2, PIECE)
-        second = _load_runs(x, layout, matrix, rows, starts + RUN // 2, RUN // 2, PIECE)
-        halves = tl.permute(tl.join(first, second), (0, 1, 3, 2))
-        runs = tl.reshape(halves, (rows.shape[0], starts.shape[1], RUN))
-    return runs
+        first = _load_runs(x, layout, matrix, rows, cols, RUN // 2, PIECE)
+        second = _load_runs(x, layout, matrix, rows, cols + RUN // 2, RUN // 2, PIECE)
+        runs = tl.permute(tl.join(first, second), (0, 1, 3, 2))
+    return tl.reshape(runs, (rows.shape[0], cols.shape[0] // PIECE, RUN))
 
 
 @triton.jit
@@ -49,9 +47,10 @@ def _load(
 ) -> tl.tensor:
     """A program's tile as fp32, with zeros outside the matrix."""
     matrix, down, across = locate(program, tiling)
-    rows = down * tiling.rows + tl.arange(0, tiling.rows)[:, None, None]
-    starts = across * tiling.k + tl.arange(0, tiling.k // RUN)[None, :, None] * RUN
-    runs = _load_runs(x, layout, matrix, rows, starts, RUN, PIECE)
+    rows = down * tiling.rows + tl.arange(0, tiling.rows)
+    index = tl.arange(0, tiling.k // RUN * PIECE)
+    cols = across * tiling.k + index // PIECE * RUN + index % PIECE
+    runs = _load_runs(x, layout, matrix, rows, cols, RUN, PIECE)
     return tl.reshape(runs, (tiling.rows, tiling.k))
 
 
@@ -59,10 +58,9 @@ def _load(
 def _store(base: tl.tensor, layout: Layout, tiling: Tiling, tile: tl.tensor) -> None:
     """Writes this program's part of a matrix that has a tile of this shape for each program."""
     matrix, down, across = locate(tl.program_id(0), tiling)
-    rows = down * tile.shape[0] + tl.arange(0, tile.shape[0])[:, None]
-    cols = across * tile.shape[1] + tl.arange(0, tile.shape[1])[None, :]
-    live = (rows < layout.rows) & (cols < layout.cols)
-    tl.store(pointers(base, layout, matrix, rows, cols), tile, live)
+    rows = down * tile.shape[0] + tl.arange(0, tile.shape[0])
+    cols = across * tile.shape[1] + tl.arange(0, tile.shape[1])
+    store_tile(base, layout, Rows(matrix, rows, rows < layout.rows), cols, cols < layout.cols, tile)
 
 
 @triton.jit

@@ -7,8 +7,8 @@ M32x4 is made of atoms of 128 rows by 4 columns, in row-major order. In an atom'
 import triton
 import triton.language as tl
 
-from ..layout import Layout
-from .tiles import Tiling, locate, pointers
+from ..layout import Layout, tile_pointers
+from .tiles import Tiling, locate
 
 
 @triton.jit
@@ -50,10 +50,10 @@ def swizzle_kernel(
     first, end = strip * 128, layout.rows
     if offsets is not None:
         first, end = _rows_of_strip(offsets, offsets_stride, groups, layout.rows, strip)
-    rows = first + tl.arange(0, 128)[:, None]
-    cols = across * tiling.k + tl.arange(0, tiling.k)[None, :]
-    plain = pointers(plain, layout, matrix, rows, cols)
-    live = (rows < end) & (cols < layout.cols)
+    rows = first + tl.arange(0, 128)
+    cols = across * tiling.k + tl.arange(0, tiling.k)
+    plain = tile_pointers(plain, layout, matrix, rows, cols)
+    live = (rows < end)[:, None] & (cols < layout.cols)[None, :]
 
     strip_bytes = tl.cdiv(layout.cols, 4).to(tl.int64) * 512
     index = across.to(tl.int64) * (128 * tiling.k) + tl.arange(0, 128 * tiling.k)

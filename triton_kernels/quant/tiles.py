@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..layout import Layout
-
 
 class Blocks(NamedTuple):
     """A format, as compile-time constants. A block size of 0 stands for the whole extent."""
@@ -39,12 +37,3 @@ def locate(program: tl.tensor, tiling: Tiling) -> tuple[tl.tensor, tl.tensor, tl
         strip.to(tl.int32) - matrix.to(tl.int32) * tiling.down,
         program.to(tl.int32) - strip.to(tl.int32) * tiling.across,
     )
-
-
-@triton.jit
-def pointers(
-    base: tl.tensor, layout: Layout, matrix: tl.tensor, rows: tl.tensor, cols: tl.tensor
-) -> tl.tensor:
-    """The addresses of rows and columns that broadcast against each other."""
-    base += matrix.to(tl.int64) * layout.group_stride
-    return base + rows.to(tl.int64) * layout.row_stride + cols.to(tl.int64) * layout.col_stride

@@ -6,7 +6,7 @@ Tensors are raw, with K last, and results are written in place.
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -106,7 +106,7 @@ def _plan_quantize(
     grid = (x.batch * tiling.down * tiling.across,)
     piece = VECTOR_BYTES // x.dtype.itemsize
     runs = (8, 1) if x.column_major else (2 * piece, piece)
-    options = {
+    options: dict[str, Any] = {
         "aligned": {"data", "x"} if x.aligned else {"data"},
         "num_warps": math.prod(tile) // _PER_WARP,
     }

@@ -1,0 +1,37 @@
+"""A model-sized call of each kernel family, as a function of its row and group counts."""
+
+from functools import partial
+
+import torch
+
+from hybrid import ops
+
+H, I = 4096, 1536  # noqa: E741
+x = partial(torch.empty, dtype=torch.bfloat16)
+fp32 = partial(torch.empty, dtype=torch.float32)
+ints = partial(torch.empty, dtype=torch.int32)
+
+
+def _gathered(m, g):
+    return {"cu_seqlens_m": ints(g + 1), "a_idx": ints(m)}
+
+
+FAMILIES = {
+    "dense": lambda m, g: ops.gemm(x(m, H), x(H, H).T),
+    "accumulate": lambda m, g: ops.gemm(x(m, H).T, x(m, H), c=fp32(H, H), out_dtype=torch.float32),
+    "act": lambda m, g: ops.gemm_act(x(m, H), x(8 * I, H).T, "swiglu", bias=x(8 * I)),
+    "dact": lambda m, g: ops.gemm_dact(x(m, H), x(H, 8 * I), x(m, 16 * I), "swiglu"),
+    "symmetric": lambda m, g: ops.gemm_symmetric(x(g, 8 * -(-m // 8), H)),
+    "grouped": lambda m, g: ops.gemm(x(m, I), x(g, H, I).mT, cu_seqlens_m=ints(g + 1)),
+    "gather_act": lambda m, g: ops.gemm_act(
+        x(m, H), x(g, 2 * I, H).mT, "swiglu", amax=fp32(g), **_gathered(m, g)
+    ),
+    "gather_dact": lambda m, g: ops.gemm_dact(
+        x(m, H), x(g, H, I), x(m, 2 * I), "swiglu", row_scale=fp32(m), **_gathered(m, g)
+    ),
+    "wgrad": lambda m, g: ops.gemm(x(m, H).T, x(m, I), cu_seqlens_k=ints(g + 1)),
+    "gather_wgrad": lambda m, g: ops.gemm(
+        x(m, H).T, x(m, I), cu_seqlens_k=ints(g + 1), a_idx=ints(m)
+    ),
+    "masked": lambda m, g: ops.gemm(x(g, m, H), x(g, I, H).mT, masked_m=ints(g), signals=ints(g)),
+}

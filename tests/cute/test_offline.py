@@ -1,0 +1,77 @@
+"""The Hopper kernels compile with no GPU, to good code, and have few variants."""
+
+import random
+import re
+import subprocess
+from functools import partial
+
+import pytest
+import torch
+import triton
+
+from hybrid import GemmConfig
+from hybrid._rehearsal import TARGETS, kernels, problems
+from hybrid.backends import cute_sm90
+from hybrid.problem import Operands
+
+from .families import FAMILIES, ints
+
+pytest.importorskip("cutlass")
+pytestmark = [pytest.mark.offline, pytest.mark.filterwarnings("error::DeprecationWarning")]
+HOPPER = TARGETS["sm_90a"]
+each_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+def dump(option, cubin):
+    command = [triton.knobs.nvidia.cuobjdump.path, option, cubin]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def assert_good_code(variant, folder):
+    from hybrid.cute_kernels.launch import compile_kernel
+
+    compile_kernel(variant, "sm_90a", f"--keep-cubin --dump-dir {folder}")
+    (cubin,) = folder.glob("*.cubin")
+    assert re.search(r"STACK:(\d+)", dump("-res-usage", cubin))[1] == "0", f"{variant} spills"
+    sass = dump("-sass", cubin)
+    # When ptxas cannot prove that the accumulators are left alone, it waits after every WGMMA.
+    multiplies, waits = len(re.findall(r"\b[HQ]GMMA\.", sass)), sass.count("WARPGROUP.DEPBAR")
+    assert 0 < waits <= max(multiplies // 2, 2), f"{variant}: {waits} waits, {multiplies} WGMMAs"
+    assert "UTMALDG" in sass and "UTMASTG" in sass
+
+
+@each_family
+@pytest.mark.parametrize("rows", [16, 8192])
+def test_the_chosen_kernel_neither_spills_nor_serialises(family, rows, tmp_path):
+    (variant,) = kernels(partial(FAMILIES[family], rows, 8), HOPPER, any_size=False)
+    assert_good_code(variant, tmp_path)
+
+
+class Requested(Exception):
+    pass
+
+
+def requested_kernel(problem):
+    """What a launch of the real plan asks the cache for."""
+    config = cute_sm90.configure(problem, HOPPER.device, GemmConfig())
+    operands = Operands(ints(1), ints(1), None, drow_scale=ints(1))
+    with pytest.raises(Requested) as request:
+        cute_sm90.plan(problem, HOPPER.device, config)(operands)
+    return request.value.args[0]
+
+
+@each_family
+def test_new_sizes_and_group_counts_need_no_new_kernel(family, monkeypatch):
+    def load_kernel(variant, arch):
+        raise Requested(variant)
+
+    monkeypatch.setattr("hybrid.backends.cute_plan.load_kernel", load_kernel)
+    monkeypatch.setattr("torch.empty", partial(torch.empty, device="meta"))
+    fixed = kernels(partial(FAMILIES[family], 512, 8), HOPPER, any_size=True)
+    assert len(fixed) <= 40
+
+    rng = random.Random(0)
+    sizes = [(round(2 ** rng.uniform(1, 15)), round(2 ** rng.uniform(0, 8))) for _ in range(60)]
+    found = problems(lambda: [FAMILIES[family](*size) for size in sizes], HOPPER.device)
+    assert len(found) == len(sizes)
+    assert {requested_kernel(problem) for problem in found} <= set(fixed)

@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-import os
 import tempfile
 import threading
 from functools import cache
@@ -14,6 +13,7 @@ import tvm_ffi
 from cutlass import cute
 from filelock import FileLock
 
+from .footprint import folder, sources
 from .launch import compile_kernel
 from .variant import Variant
 
@@ -23,18 +23,13 @@ _compiler = threading.Lock()  # the DSL's compiler is not thread-safe
 _loaded: dict[tuple[Variant, str], Any] = {}
 
 
-def folder() -> Path:
-    return Path(os.environ.get("HYBRID_CACHE_DIR") or "~/.cache/hybrid").expanduser()
-
-
 @cache
 def _toolchain(activations: str) -> bytes:
     """Identifies all that shapes a kernel, other than its variant."""
     digest = hashlib.sha256(
         f"{cutlass.__version__} {cutlass.CUDA_VERSION} {tvm_ffi.__version__}".encode()
     )
-    for source in [Path(activations), *sorted(Path(__file__).parent.rglob("*.py"))]:
-        digest.update(source.read_bytes())
+    digest.update(sources().encode() + Path(activations).read_bytes())
     return digest.digest()
 
 

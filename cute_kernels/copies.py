@@ -4,7 +4,7 @@ Each warp serves consecutive lines of a's panel. Its lanes hold those lines' ind
 register, with -1 for a line that reads as zeros.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cutlass import Int32, Int64, Uint32, cute
@@ -15,7 +15,7 @@ from .columns import product_column
 from .load import COPY_WARPS, Stages
 from .ring import Cursor, barrier_at
 from .schedulers.queue import Tile
-from .trace import Var, clamp, times, when, where
+from .trace import Var, clamp, either, times, when, where
 from .variant import ITEM_BYTES, SCALE_DEPTH
 
 
@@ -28,6 +28,12 @@ class _Share:
         self._inner_size, self._sources = stages.a.inner_outer(extent.rows, extent.cols)
         self._lines = stages.a.outer // COPY_WARPS
         self.warp, self.first_line = warp, warp * self._lines
+        items, lane = 16 // stages.a.item_bytes, cute.arch.lane_idx()
+        lanes_per_line = stages.a.inner // items
+        self._my_line = lane >> (lanes_per_line.bit_length() - 1)
+        self._my_inner = (lane & (lanes_per_line - 1)) * items
+        self._copies = range(0, self._lines, 32 // lanes_per_line) if self._index_dtype else []
+        self._spare_registers = 0 if stages.variant.b_scales else 16
 
     def fetch_indices(self, first: Any, end: Any) -> list[Any]:
         """For the panel that starts at line `first` of the gathered a, which ends at `end`."""
@@ -45,25 +51,35 @@ class _Share:
     def checked(self, indices: list[Any]) -> list[Any]:
         return [where((i >= 0) & (i < self._sources), Int32(i), -1) for i in indices]
 
-    def gather(self, base: Any, indices: list[Any], first_inner: Any) -> None:
-        panel, lane = self._panel, cute.arch.lane_idx()
-        items = 16 // panel.item_bytes
-        lanes_per_line = panel.inner // items
-        my_line = lane >> (lanes_per_line.bit_length() - 1)
-        my_inner = (lane & (lanes_per_line - 1)) * items
-        offset = panel.offset(*panel.row_col(my_inner, self.first_line + my_line))
-        inner = first_inner + my_inner
-        valid_bytes = clamp(Int32(self._inner_size) - inner, 0, items) * panel.item_bytes
+    def spread(self, indices: list[Any]) -> Callable[[int], Any]:
+        """Where each of this thread's copies finds its line in a, counted in 16 bytes."""
+        pitch = Int32(self._arguments.geometry.a.pitch >> 4)
+        starts = [index * pitch for index in indices]
+
+        def shuffled(line: int) -> Any:
+            return cute.arch.shuffle_sync(starts[line // 32], self._my_line + line % 32)
+
+        if len(self._copies) > self._spare_registers:
+            return shuffled
+        return {line: shuffled(line) for line in self._copies}.__getitem__
+
+    def gather(self, base: Any, start_of: Callable[[int], Any], first_inner: Any) -> None:
+        panel, inner = self._panel, first_inner + self._my_inner
+        offset = panel.offset(*panel.row_col(self._my_inner, self.first_line + self._my_line))
         origin = self._arguments.at.a + Int64(inner) * panel.item_bytes
-        pitch = Int64(Uint32(self._arguments.geometry.a.pitch))
-        for line in range(0, self._lines, 32 // lanes_per_line):
-            index = cute.arch.shuffle_sync(indices[line // 32], my_line + line % 32)
-            ptx.copy_async(
-                panel.address(base, offset, *panel.row_col(0, line)),
-                origin + pitch * Int64(Uint32(index)),
-                16,
-                where(index >= 0, valid_bytes, 0),
-            )
+        size = Int32(self._inner_size)
+        targets = {i: panel.address(base, offset, *panel.row_col(0, i)) for i in self._copies}
+        # Two warps keep up with the tensor cores only if a copy takes very few instructions.
+        inside, at_the_edge = either(first_inner + panel.inner <= size)
+        with inside:
+            for line, target in targets.items():
+                ptx.copy_piece_async(target, origin, start_of(line))
+        with at_the_edge:
+            valid_bytes = clamp(size - inner, 0, 16 // panel.item_bytes) * panel.item_bytes
+            for line, target in targets.items():
+                start = start_of(line)
+                source = origin + (Int64(Uint32(start)) << 4)
+                ptx.copy_async(target, source, 16, where(start >= 0, valid_bytes, 0))
 
 
 class _Scales:
@@ -105,10 +121,12 @@ def copy_stages(stages: Stages, arguments: Arguments, tiles: Iterator[Tile], war
     """A copy warp's whole life. `warp` counts from 0 to COPY_WARPS."""
     variant, cursor, share = stages.variant, Cursor(stages.count), _Share(stages, arguments, warp)
 
-    def fill(indices: list[Any], first_inner: Any, scales: _Scales | None = None) -> None:
+    def fill(
+        start_of: Callable[[int], Any], first_inner: Any, scales: _Scales | None = None
+    ) -> None:
         cursor.wait_emptied(stages.emptied)
         if variant.a_idx:
-            share.gather(stages.base + cursor.slot * stages.bytes, indices, first_inner)
+            share.gather(stages.base + cursor.slot * stages.bytes, start_of, first_inner)
         if scales:
             scales.copy(cursor.slot, first_inner)
         # Each thread arrives when its own copies have landed, beside TMA's bytes.
@@ -122,15 +140,16 @@ def copy_stages(stages: Stages, arguments: Arguments, tiles: Iterator[Tile], war
             end = tile.first_k + tile.depth
             coming = [Var(i, type(i)) for i in share.fetch_indices(tile.first_k, end)]
             for block in times(stages.blocks(tile)):
-                indices = share.checked([index.get() for index in coming])
+                start_of = share.spread(share.checked([index.get() for index in coming]))
                 following = share.fetch_indices(tile.first_k + (block + 1) * variant.tile_k, end)
-                fill(indices, row)
+                fill(start_of, row)
                 for index, value in zip(coming, following, strict=True):
                     index.set(value)
         else:
             indices = share.checked(share.fetch_indices(row, tile.first_row + tile.rows))
             scales = _Scales(stages, arguments, tile, share, indices) if variant.b_scales else None
+            start_of = share.spread(indices)
             for block in times(stages.blocks(tile)):
-                fill(indices, tile.first_k + block * variant.tile_k, scales)
+                fill(start_of, tile.first_k + block * variant.tile_k, scales)
     cute.arch.cp_async_commit_group()
     cute.arch.cp_async_wait_group(0)

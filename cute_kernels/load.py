@@ -5,6 +5,7 @@ from typing import Any
 
 from cutlass import cute
 
+from .arguments import Geometry
 from .panel import operand_panels, scale_bytes
 from .ring import BARRIER_BYTES, Cursor, arrive, barrier_at, init_barriers
 from .schedulers.queue import Tile, cluster_position
@@ -19,8 +20,9 @@ def operand_routes(variant: Variant) -> tuple[Route | None, Route]:
     """The routes of a, unless it is gathered, and of b."""
     a, b = operand_panels(variant)
     ragged = "load" if variant.grouping == "cu_seqlens_k" else None
-    route_a = None if variant.a_idx else Route(a, ragged, variant.cluster_n)
-    return route_a, Route(b, ragged, variant.cluster_m)
+    route_a = None if variant.a_idx else Route(a, ragged, variant.cluster_n, "row")
+    # amax is taken over whole tiles, so it needs the columns past the edge to be zeros.
+    return route_a, Route(b, ragged, variant.cluster_m, None if variant.amax else "col")
 
 
 class Stages:
@@ -55,7 +57,9 @@ class Stages:
         arrive(self.emptied + slot * BARRIER_BYTES, self.variant.cluster_size)
 
 
-def load_with_tma(stages: Stages, descriptors: Descriptors, tiles: Iterator[Tile]) -> None:
+def load_with_tma(
+    stages: Stages, geometry: Geometry, descriptors: Descriptors, tiles: Iterator[Tile]
+) -> None:
     """The TMA warp's whole life."""
     variant, cursor = stages.variant, Cursor(stages.count)
     route_a, route_b = operand_routes(variant)
@@ -63,18 +67,18 @@ def load_with_tma(stages: Stages, descriptors: Descriptors, tiles: Iterator[Tile
     same_rows = sum(1 << (j * variant.cluster_m) for j in range(variant.cluster_n)) * (1 + m)
     same_cols = ((1 << variant.cluster_m) - 1) * (1 + n * ((1 << variant.cluster_m) - 1))
     for tile in tiles:
-        row, col = tile.first_row + tile.m * variant.tile_m, tile.n * variant.tile_n
-        end = tile.first_k + tile.depth
+        row, end = tile.first_row + tile.m * variant.tile_m, tile.first_k + tile.depth
+        in_a = Place(row, 0, tile.group, end, edge=tile.first_row + tile.rows)
+        in_b = Place(0, tile.n * variant.tile_n, tile.group, end, edge=geometry.n)
+        expected = stages.b.bytes + (route_a.bytes(geometry.a, in_a) if route_a else 0)
         for block in times(stages.blocks(tile)):
             k = tile.first_k + block * variant.tile_k
             base, filled = stages.base + cursor.slot * stages.bytes, cursor.barrier(stages.filled)
             cursor.wait_emptied(stages.emptied)
             with one_lane():
-                expected = stages.bytes if route_a else stages.b.bytes
                 cute.arch.mbarrier_arrive_and_expect_tx(barrier_at(filled), expected)
-                if route_a:
-                    place = Place(row, k, tile.group, end)
-                    route_a.load(descriptors.a, place, base, filled, n, same_rows)
-                place = Place(k, col, tile.group, end)
+                place = in_b._replace(row=k)
                 route_b.load(descriptors.b, place, base + stages.a.bytes, filled, m, same_cols)
+                if route_a:
+                    route_a.load(descriptors.a, in_a._replace(col=k), base, filled, n, same_rows)
             cursor.advance()

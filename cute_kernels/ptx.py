@@ -75,6 +75,15 @@ def copy_async(destination: Any, source: Any, size: int, valid_bytes: Any) -> No
     asm(text, Int32(destination), Int64(source), Int32(valid_bytes))
 
 
+def copy_piece_async(destination: Any, origin: Any, piece: Any) -> None:
+    """Starts a 16-byte copy from ``origin + 16 * piece``, or of zeros if `piece` is negative."""
+    text = (
+        "{ .reg .pred p; .reg .b64 at; setp.lt.s32 p, $2, 0; mad.wide.s32 at, $2, 16, $1; "
+        "cp.async.cg.shared.global.L2::128B [$0], [at], 16, p; }"
+    )
+    asm(text, Int32(destination), Int64(origin), Int32(piece))
+
+
 def as_float(word: Any) -> Any:
     return word.bitcast(Float32)
 

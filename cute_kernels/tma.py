@@ -8,7 +8,9 @@ dimension whose offset wraps around 2⁶⁴.
 """
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, NamedTuple
 
 from cutlass import BFloat16, Float8E4M3FN, Float16, Float32, Int16, Int32, Int64
@@ -21,11 +23,12 @@ from cutlass.experimental.cuda import (
 from . import ptx
 from .arguments import Extent
 from .panel import Panel
-from .trace import clamp
+from .trace import clamp, when, where
 from .variant import FP8
 
 DTYPES = {FP8: Float8E4M3FN, "bfloat16": BFloat16, "float16": Float16, "float32": Float32}
 _SWIZZLES = {32: TensorMapSwizzle.s32b, 64: TensorMapSwizzle.s64b, 128: TensorMapSwizzle.s128b}
+_SMALL_BOX = 32
 _WINDOW = 2**30
 _WRAP = 2**64 // _WINDOW
 
@@ -37,23 +40,52 @@ class Place(NamedTuple):
     col: Any
     group: Any
     end: Any = None  # where a ragged outer dimension ends
+    edge: Any = None  # where the route's `overhang` dimension ends
 
 
 @dataclass(frozen=True)
 class Route:
-    """How one matrix travels."""
+    """How one matrix travels.
+
+    TMA takes several times longer to write a line of zeros than to fetch one. An operand whose
+    "row"s or "col"s past the edge reach no result names that dimension as its `overhang`. It then
+    moves in small boxes, and a box past the edge is left out, or replaced by one that exists.
+    """
 
     panel: Panel
     ragged: str | None = None  # "load" or "store", if groups end along the outer dimension
     sharers: int = 1  # CTAs that each fetch a share of the panel and multicast it
+    overhang: str | None = None
 
     @property
     def _outer_halves(self) -> bool:
         return self.panel.halves and not self.panel.storage.row_major
 
     @property
-    def _slices(self) -> int:
-        return max(self.sharers, 2 if self._outer_halves else 1)
+    def _outer_overhang(self) -> bool:
+        return self.overhang == self.panel.inner_outer("row", "col")[1]
+
+    @property
+    def _skips(self) -> bool:
+        return self._outer_overhang and self.overhang == "row" and self.sharers == 1
+
+    @property
+    def _lines(self) -> int:
+        """The outer extent of one box."""
+        lines = self.panel.outer // max(self.sharers, 2 if self._outer_halves else 1)
+        return _SMALL_BOX if self._outer_overhang and lines % _SMALL_BOX == 0 else lines
+
+    def _lines_moved(self, extent: Extent) -> Any:
+        return clamp(Int32(extent.rows), 0, self._lines) if self._skips else self._lines
+
+    def bytes(self, extent: Extent, place: Place) -> Any:
+        """What one load brings to each CTA."""
+        if not self._skips:
+            return self.panel.bytes
+        boxes = (
+            clamp(place.edge - place.row, 0, self.panel.outer) + self._lines - 1
+        ) // self._lines
+        return boxes * self._lines_moved(extent) * (self.panel.bytes // self.panel.outer)
 
     def describe(self, address: Any, extent: Extent) -> Any:
         """Encodes the descriptor, on the host."""
@@ -78,53 +110,54 @@ class Route:
             DTYPES[panel.storage.dtype],
             [Int64(inner), *(Int64(size) for size, _ in dimensions)],
             [stride // 16 for _, stride in dimensions],
-            [panel.line_items, panel.outer // self._slices] + [1] * (len(dimensions) - 1),
+            [panel.line_items, self._lines_moved(extent)] + [1] * (len(dimensions) - 1),
             swizzle=_SWIZZLES[panel.line_bytes],
             l2_promotion=TensorMapL2Promotion.l2_256b,
         )
 
     def _boxes(self, place: Place, share: Any) -> Iterator[tuple[Any, list[Any]]]:
         """The shared-memory offset and the coordinates of each box that this CTA moves."""
-        panel = self.panel
-        inner, outer = panel.inner_outer(place.row, place.col >> 1 if panel.halves else place.col)
+        panel, halving = self.panel, int(self.panel.halves)
+        corner = list(panel.inner_outer(place.row, place.col >> halving))
         trailing = [_WINDOW if self.ragged == "load" else place.group]
         if self.ragged:
-            valid = clamp(place.end - outer, 0, panel.outer)
-            trailing.insert(0, outer + valid)
-            outer = _WINDOW - valid
-        mine = self._slices // self.sharers
-        for strip in range(0, panel.inner, panel.line_items):
-            for i in range(mine):
-                line = (share * mine + i) * (panel.outer // self._slices)
-                box = [strip, line]
-                if panel.halves:
-                    axis, size = (1, panel.outer) if self._outer_halves else (0, panel.inner)
-                    box.append(box[axis] // (size // 2))
-                    box[axis] = box[axis] - box[2] * (size // 2)
-                coordinates = [inner + box[0], outer + box[1], *box[2:], *trailing]
-                yield panel.unswizzled(strip, line), [Int32(x) for x in coordinates]
+            valid = clamp(place.end - corner[1], 0, panel.outer)
+            trailing.insert(0, corner[1] + valid)
+            corner[1] = _WINDOW - valid
+        mine = panel.outer // self.sharers
+        for strip, first in product(
+            range(0, panel.inner, panel.line_items), range(0, mine, self._lines)
+        ):
+            line = share * mine + first
+            box = [strip, line]
+            if panel.halves:
+                axis, size = (1, panel.outer) if self._outer_halves else (0, panel.inner)
+                box.append(box[axis] // (size // 2))
+                box[axis] = box[axis] - box[2] * (size // 2)
+            at = [corner[0] + box[0], corner[1] + box[1], *box[2:], *trailing]
+            if self.overhang and not self._skips:
+                axis, edge = int(self._outer_overhang), place.edge >> halving
+                at[axis] = where(
+                    at[axis] < edge, at[axis], where(corner[axis] < edge, corner[axis], 0)
+                )
+            yield panel.unswizzled(strip, line), [Int32(x) for x in at]
 
     def load(
         self, descriptor: Any, place: Place, base: Any, barrier: Any, share: Any = 0, mask: Any = 0
     ) -> None:
-        """Loads this CTA's `share` into every CTA of `mask`. Each gets `panel.bytes` in all."""
+        """Loads this CTA's `share` into every CTA of `mask`."""
         for offset, at in self._boxes(place, share):
-            text = (
-                f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global"
-                ".mbarrier::complete_tx::bytes{} [$0], [$1, {}], [$2]{};"
-            )
             inputs = [Int32(base + offset), descriptor, Int32(barrier), *at]
-            multicast = ("", "")
+            form, tail = "", ""
             if self.sharers > 1:
-                multicast = (".multicast::cluster", f", ${len(inputs)}")
+                form, tail = ".multicast::cluster", f", ${len(inputs)}"
                 inputs.append(Int16(mask))
-            ptx.asm(text.format(multicast[0], ptx.operands(3, len(at)), multicast[1]), *inputs)
-
-    def prefetch(self, descriptor: Any, place: Place) -> None:
-        """Brings the panel into L2."""
-        for _, at in self._boxes(place, 0):
-            text = f"cp.async.bulk.prefetch.tensor.{len(at)}d.L2.global [$0, {{}}];"
-            ptx.asm(text.format(ptx.operands(1, len(at))), descriptor, *at)
+            text = (
+                f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                f"{form} [$0], [$1, {ptx.operands(3, len(at))}], [$2]{tail};"
+            )
+            with when(at[1] < place.edge) if self._skips else nullcontext():
+                ptx.asm(text, *inputs)
 
     def store(self, descriptor: Any, place: Place, base: Any) -> None:
         for offset, at in self._boxes(place, 0):

@@ -63,14 +63,8 @@ class Epilogue:
         row_scales = self._load_row_scales(tile, row, rows)
         biases = bias.fetch(variant, self._team, arguments, tile)
         part = Part(self._buffers, tile, row, rows, alpha, beta, row_scales, biases)
-        if self._c:
-            slots = self._buffers.input_slots
-            for step in range(slots):
-                self._request(part, step)
-            # What does not fit in the slots yet waits in L2.
-            for block, col in self._steps[slots:]:
-                with when(part.has_rows(block)), self._team.staging.leader():
-                    self._c.prefetch(self._descriptors.c, part.preact_place(block, col))
+        for step in range(self._buffers.input_slots):
+            self._request(part, step)
         return part
 
     def finish(self, part: Part, accumulator: ReadAccumulator) -> None:

@@ -103,7 +103,7 @@ class Kernel:
 
     def _produce(self, warp: Any, arguments: Arguments, descriptors: Descriptors) -> None:
         with when(warp == _TMA_WARP):
-            load.load_with_tma(self._stages, descriptors, self._queue.tiles())
+            load.load_with_tma(self._stages, arguments.geometry, descriptors, self._queue.tiles())
             # Late, so that the next kernel does not wait on the SMs that sm_count left free.
             cute.arch.griddepcontrol_launch_dependents()
         first_cta = (cute.arch.block_idx()[0] & (self.variant.cluster_size - 1)) == 0

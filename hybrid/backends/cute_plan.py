@@ -1,5 +1,6 @@
 """Plans the launches of a CuTe GEMM: the schedule table, the kernel and any reduction after it."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 import tvm_ffi
+from cuda.bindings.runtime import cudaSetDevice
 
 from ..config import GemmConfig
 from ..cute_kernels.arguments import Addresses, Extent, Geometry, ScaleSteps, Steps
@@ -21,6 +23,13 @@ from .schedule import plan_schedule
 from .triton import plan_finish
 
 _VECTORS = ("bias", "row_scale", "alpha", "beta", "amax", "a_idx", "signals")
+
+
+class _Thread(threading.local):
+    device = -1
+
+
+_thread = _Thread()
 
 
 def _extent(problem: Problem, name: str, groups: int) -> Extent:
@@ -112,6 +121,11 @@ def _plan_kernel(
         alpha = 1.0 if alpha_on_device else operands.alpha
         beta = 1.0 if beta_on_device or not uses_beta else operands.beta
         function = kernel(alpha_on_device or beta_on_device or alpha != 1 or beta != 1)
+        if _thread.device != index:
+            # Encoding a descriptor needs a current context, which a new thread (autograd's, say)
+            # lacks until its first launch.
+            cudaSetDevice(index)
+            _thread.device = index
         table = schedule(operands) if schedule else None
         addresses = [*absent, drow_partials, 0 if table is None else table.data_ptr()]
         for i, field in present:

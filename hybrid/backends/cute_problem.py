@@ -16,6 +16,7 @@ TILE_KNOBS = ("tile_m", "tile_n", "tile_k", "cluster_m", "cluster_n", "pingpong"
 _MATRICES = ("a", "b", "c", "out", "postact")
 _MAX_EXTENT = 2**31 - 2**12  # coordinates are Int32, and a cluster's tile may overhang
 _MAX_PITCH = 2**32
+_MAX_GATHERED_BYTES = 2**35
 _MAX_GROUP_PITCH = 2**40
 
 
@@ -77,6 +78,10 @@ def _matrix_flaw(problem: Problem, name: str) -> str | None:
     line = (matrix.cols if storage.row_major else matrix.rows) * matrix.dtype.itemsize
     if name in ("out", "postact") and line % 16:
         return f"TMA would write past the end of each line of {name}, up to a multiple of 16 bytes"
+    lines = matrix.rows if storage.row_major else matrix.cols
+    gathered = name == "a" and problem.a_idx
+    if gathered and lines * pitch(matrix, storage.row_major) > _MAX_GATHERED_BYTES:
+        return "a gathered a spans more than 32 GiB"
     group_pitch = matrix.group_stride * matrix.dtype.itemsize
     if group_pitch % 16 or group_pitch >= _MAX_GROUP_PITCH:
         return f"the matrices of {name} are not a multiple of 16 bytes apart"

@@ -10,7 +10,7 @@ from ..cute_kernels.variant import Variant
 from ..device import Device
 from ..problem import Grouping, Problem
 from .cute_problem import TILE_KNOBS, configured, features, split_flaw
-from .cute_sm90_cost import cycles
+from .cute_sm90_cost import nanoseconds
 
 # (tile_m, tile_n, tile_k, pingpong), and the clusters to try with each
 _WIDE = ((2, 1), (1, 2), (1, 1))
@@ -93,7 +93,7 @@ def _raster(problem: Problem, variant: Variant) -> tuple[str, int]:
 
 def choose(problem: Problem, device: Device, wanted: GemmConfig) -> GemmConfig:
     options, _ = _options(problem, wanted)
-    config, variant = min(options, key=lambda o: cycles(problem, o[1], o[0].split_k or 1))
+    config, variant = min(options, key=lambda o: nanoseconds(problem, o[1], o[0].split_k or 1))
     raster, swizzle = _raster(problem, variant)
     persistent = wanted.persistent is not False
     dynamic = persistent and problem.grouping is not Grouping.BATCH
@@ -109,5 +109,5 @@ def choose(problem: Problem, device: Device, wanted: GemmConfig) -> GemmConfig:
 def ranked(problem: Problem, device: Device, wanted: GemmConfig) -> list[GemmConfig]:
     options, _ = _options(problem, wanted)
     schedule = {knob: value for knob, value in vars(wanted).items() if value is not None}
-    options = sorted(options, key=lambda o: cycles(problem, o[1], o[0].split_k or 1))
+    options = sorted(options, key=lambda o: nanoseconds(problem, o[1], o[0].split_k or 1))
     return [choose(problem, device, replace(config, **schedule)) for config, _ in options]

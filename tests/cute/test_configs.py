@@ -1,5 +1,6 @@
 """Every tile that the heuristic can choose, and every schedule, on a Hopper GPU."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -113,3 +114,18 @@ def test_split_k(split_k):
     call = {"bias": randn(2, 2 * N), "alpha": factors(2), "config": GemmConfig(split_k=split_k)}
     first = check(ops.gemm_act, a, b, "swiglu", **call, **FEW_SMS)
     assert_same_bits(check(ops.gemm_act, a, b, "swiglu", **call, **FEW_SMS), first)
+
+
+def test_a_loaded_kernel_can_be_the_first_launch_of_a_thread():
+    a, b = operands(M, N, K)
+    expected, out = ops.gemm(a, b, backend="cute_sm90"), poisoned(M, N)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(ops.gemm, a, b, out=out, backend="cute_sm90").result()
+    assert_same_bits(out, expected)
+
+
+@each([config for config in DEFAULTS if config.cluster_m == 1])
+def test_fewer_rows_than_a_tile(config):
+    for rows in (1, 13, 63):
+        a, b = operands(rows, N, K, groups=2)
+        check(ops.gemm, a, b, config=replace(config, split_k=1), **FEW_SMS)

@@ -61,7 +61,7 @@ def adapter(name: str) -> Backend:
     return cast(Backend, import_module(f"{__package__}.backends.{name}"))
 
 
-def _unavailable(name: str, device: Device, forced: str | None) -> str | None:
+def unavailable(name: str, device: Device, forced: str | None) -> str | None:
     if device.kind == "cpu" and name != "torch" and name != forced:
         return "the tensors are not on a GPU"
     if device.kind != "cpu" and name == "torch" and name != forced:
@@ -74,6 +74,11 @@ def decide(
 ) -> Decision:
     """The best backend that takes `problem`. Needs no GPU, and compiles and launches nothing."""
     what = f"{op} {problem.m}×{problem.n}×{problem.k}"
+    if problem.b_scales:
+        a = problem.a_scales.format.name if problem.a_scales else problem.a.dtype
+        what += f" of {str(a).removeprefix('torch.')} by {problem.b_scales.format.name}"
+    if problem.quantize_to:
+        what += f" to {problem.quantize_to.format.name}"
     if problem.grouping is not Grouping.BATCH or problem.groups != 1:
         what += f" ({problem.grouping.value}, {problem.groups} groups)"
     declined = {}
@@ -81,9 +86,7 @@ def decide(
         if forced not in (None, name):
             declined[name] = f"{forced} is forced"
             continue
-        reason = _unavailable(name, device, forced) or adapter(name).decline(
-            problem, device, wanted
-        )
+        reason = unavailable(name, device, forced) or adapter(name).decline(problem, device, wanted)
         if reason is None:
             config = adapter(name).configure(problem, device, wanted)
             return Decision(what, name, config, declined, problem)

@@ -132,3 +132,9 @@ class Operands(NamedTuple):
     a_idx: torch.Tensor | None = None
     group_order: torch.Tensor | None = None
     signals: torch.Tensor | None = None
+    a_scales: torch.Tensor | None = None
+    b_scales: torch.Tensor | None = None
+    a_global: torch.Tensor | None = None
+    b_global: torch.Tensor | None = None
+    out_scales: torch.Tensor | None = None  # those of quantize_to
+    out_global: torch.Tensor | None = None

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ..config import GemmConfig
 from ..device import Device
-from ..problem import Epilogue, Grouping, Operands, Problem
+from ..problem import Epilogue, Grouping, Problem, Scales
 from . import Launch, torch_light
+from .torch_quantize import dequantize
 
 _ALL = slice(None)
 
@@ -23,7 +24,7 @@ def unavailable(device: Device) -> str | None:
 
 
 def decline(problem: Problem, device: Device, wanted: GemmConfig) -> str | None:
-    return None
+    return "it does not fuse quantize_to" if problem.quantize_to else None
 
 
 def configure(problem: Problem, device: Device, wanted: GemmConfig) -> GemmConfig:
@@ -86,15 +87,28 @@ def _gather(matrix: Tensor, index: Tensor) -> Tensor:
     return torch.where((clamped == index)[:, None], matrix[clamped], 0.0)
 
 
-def _product(problem: Problem, x: Operands, group: int, rows: slice, depth: slice) -> Tensor:
-    a = _of_group(x.a, group)
+def _values(data: Tensor, scales: Any, outer: Any, described: Scales, group: int) -> Tensor:
+    """One group's part of a quantized operand that has K last, in fp32."""
+    data, format = _of_group(data, group), described.format
+    out = data.new_empty(len(data), data.shape[1] * format.element.per_byte, dtype=torch.float32)
+    outer = None if outer is None else _of_group(outer, group, 0)
+    dequantize(out, data, _of_group(scales, group), outer, format)
+    return out
+
+
+def _product(problem: Problem, x: Any, group: int, rows: slice, depth: slice) -> Tensor:
+    a, b = _of_group(x.a, group), _of_group(x.b, group)
+    if problem.a_scales:
+        a = _values(x.a, x.a_scales, x.a_global, problem.a_scales, group)
+    if problem.b_scales:
+        b = _values(x.b.mT, x.b_scales.mT, x.b_global, problem.b_scales, group).T
     if x.a_idx is None:
         a = a[rows, depth]
     elif problem.grouping is Grouping.VARLEN_M:
         a = _gather(a, x.a_idx[rows])
     else:
         a = _gather(a.T, x.a_idx[depth]).T
-    return (a.float() @ _of_group(x.b, group)[depth].float()) * _factor(x.alpha, group)
+    return (a.float() @ b[depth].float()) * _factor(x.alpha, group)
 
 
 def _scaled_c(x: Any, group: int, rows: slice) -> Tensor:

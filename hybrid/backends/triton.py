@@ -1,7 +1,8 @@
 """The Triton backend: every `Problem`, on every GPU that Triton supports."""
 
 from collections.abc import Callable
-from typing import cast
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 from triton import cdiv
@@ -25,10 +26,12 @@ from .triton_configs import (
     candidate_tiles,
     candidates,
     configure,
+    depth_flaw,
     has_ragged_rows,
     resources,
 )
 from .triton_layouts import aligned_matrices, layout_of, strides_of
+from .triton_quantized import factor_layouts, plan_preparation, prepares_a, variant_fields
 
 __all__ = ["candidates", "configure", "decline", "plan", "plan_finish", "unavailable"]
 
@@ -50,11 +53,15 @@ def unavailable(device: Device) -> str | None:
 def decline(problem: Problem, device: Device, wanted: GemmConfig) -> str | None:
     if max(problem.m, 2 * problem.n, problem.k) > _MAX_EXTENT:
         return f"M and K must be at most {_MAX_EXTENT}, and N at most half of that"
+    if problem.quantize_to:
+        return "it does not fuse quantize_to"
     for name in ("tile_m", "tile_n", "tile_k"):
         if getattr(wanted, name) not in (None, *_TILE_SIDES):
             return f"{name} is {getattr(wanted, name)}; expected one of {_TILE_SIDES}"
     if wanted.tile_m == wanted.tile_n == 256:
         return "a 256 x 256 accumulator does not fit in registers"
+    if flaw := depth_flaw(problem, wanted):
+        return flaw
     if not candidate_tiles(problem, device, wanted):
         return f"that tile does not fit in {device.shared_memory} bytes of shared memory"
     return None
@@ -73,7 +80,12 @@ def plan(problem: Problem, device: Device, config: GemmConfig) -> Launch:
     has_tf32 = device.capability >= (8, 0) if device.kind == "cuda" else device.capability == (9, 4)
     tf32 = problem.allow_tf32 and problem.a.dtype == torch.float32 and has_tf32
 
-    variant = _variant(problem, tile, warps, tf32=tf32, finishes=splits == 1)
+    quantized = variant_fields(problem, device, tile.m)
+    variant = _variant(problem, tile, warps, tf32=tf32, finishes=splits == 1, **quantized)
+    prepare = None
+    if variant.mma and prepares_a(problem, variant.mma, tile.m):
+        a, prepare = plan_preparation(problem, variant)
+        problem, variant = replace(problem, a=a), replace(variant, a=None, prepared=True)
     passes = [_plan_pass(problem, variant, config, programs, warps, stages)]
     if splits > 1:
         # The table counts rows in tiles of the first pass.
@@ -83,6 +95,8 @@ def plan(problem: Problem, device: Device, config: GemmConfig) -> Launch:
     partial_shape = (splits, _matrices(problem), problem.m, problem.n)
 
     def launch(operands: Operands) -> None:
+        if prepare:
+            operands = prepare(operands)
         table = schedule(operands) if schedule else None
         partials = operands.a.new_empty(partial_shape, dtype=torch.float32) if splits > 1 else None
         for run in passes:
@@ -94,7 +108,8 @@ def plan(problem: Problem, device: Device, config: GemmConfig) -> Launch:
 def plan_finish(problem: Problem) -> Callable[[Operands, torch.Tensor], None]:
     """Split-K's second launch, for a batch: sums partials in order and applies the epilogue.
 
-    The partials are a fresh, contiguous fp32 (splits, groups, m, n) tensor of unscaled products.
+    The partials are a fresh, contiguous fp32 (splits, groups, m, n) tensor of products, which
+    include a quantized operand's scales but not alpha.
     """
     variant = _variant(problem, _FINISH_TILE, multiplies=False)
     passes: dict[int, _Pass] = {}
@@ -113,7 +128,7 @@ def _matrices(problem: Problem) -> int:
     return 1 if problem.grouping is Grouping.VARLEN_M else problem.groups
 
 
-def _variant(problem: Problem, tile: Tile, warps: int = 4, **flags: bool) -> Variant:
+def _variant(problem: Problem, tile: Tile, warps: int = 4, **flags: Any) -> Variant:
     gated, backward = problem.activation.gated, problem.epilogue is Epilogue.DACT
     subtile_n = _SUBTILE_REGISTERS * 32 * warps // tile.m // (2 if gated and backward else 1)
     return Variant(
@@ -193,9 +208,7 @@ def _plan_pass(
     launch = Launcher(
         gemm_kernel,
         (min(work, programs or work),),
-        Factors(layout_of(problem.a), layout_of(problem.b), strides_of(problem.a_idx))
-        if multiplies
-        else None,
+        factor_layouts(problem, variant) if multiplies else None,
         _term_layouts(problem, row_sums) if finishes else None,
         matrix_layout(m, n, 0 if shared else m * n, n, 1, itemsize=4) if split else None,
         multiple(matrices * m * n, 4 if n % 4 == 0 else 1) if split else None,
@@ -212,8 +225,9 @@ def _plan_pass(
         if sums_rows:
             sums = allocate(tiling.tiles_n, matrices * m, dtype=torch.float32, device=o.a.device)
         terms = (o.out, o.postact, o.c, o.bias, o.alpha, o.beta, o.row_scale, o.amax, o.signals)
+        scales = (o.a_scales, o.b_scales, o.a_global, o.b_global)
         launch(
-            Factors(o.a, o.b, o.a_idx) if multiplies else None,
+            Factors(o.a, o.b, o.a_idx, *scales) if multiplies else None,
             Terms(*terms, sums) if finishes else None,
             table,
             partials,

@@ -7,10 +7,12 @@ from triton import cdiv
 
 from ..config import GemmConfig
 from ..device import Device
-from ..problem import Epilogue, Grouping, Matrix, Problem
+from ..formats import E2M1, FP32
+from ..problem import Epilogue, Grouping, Matrix, Problem, Scales
 from ..triton_kernels.launch import Multiple
 from ..triton_kernels.layout import Layout
 from .triton_layouts import layout_of
+from .triton_quantized import PROMOTION_DEPTH, converts_a, mma_of, prepares_a
 
 # (tile_m, tile_n, tile_k) for 16-bit operands that load 16 bytes at a time.
 _TILES = (
@@ -23,6 +25,12 @@ _TILES = (
 )
 # Loads of single elements, and fp32 operands, pass through registers and need room there.
 _LEAN_TILES = ((128, 128, 32), (64, 64, 32), (16, 64, 64))
+# Quantized b is decoded in registers, once for each row of tiles. Steps are deep, so that a row of
+# b still fills a line of the cache.
+_FP4_TILES = ((128, 256, 128), (64, 128, 128), (32, 128, 256), (16, 128, 256))
+_FP8_TILES = ((128, 128, 128), (64, 128, 128), (32, 128, 128), (16, 128, 128))
+_LEAN_DECODING_TILES = ((64, 64, 64), (16, 64, 64))
+_BLOCK_SCALED_TILES = ((128, 128, 128),)
 _SPLITS = (1, 2, 4, 8, 16, 32)
 _MIN_SLICE = 512  # of K
 _BAND = 2048  # rows or columns in one band of the raster
@@ -64,7 +72,7 @@ def has_ragged_rows(problem: Problem) -> bool:
 def _is_lean(problem: Problem) -> bool:
     ragged_k = problem.grouping is Grouping.VARLEN_K
     return not (
-        problem.a.dtype.itemsize == 2
+        problem.a.dtype.itemsize <= 2
         and _vectorised(problem.a, has_ragged_rows(problem), ragged_k)
         and _vectorised(problem.b, ragged_k, False)
     )
@@ -75,8 +83,37 @@ def _has_wide_stores(problem: Problem) -> bool:
     return all(_vectorised(x, has_ragged_rows(problem), False) for x in matrices if x)
 
 
+def _bytes_per_value(matrix: Matrix, scales: Scales | None) -> float:
+    if scales is None:
+        return matrix.dtype.itemsize
+    format = scales.format
+    return 1 / format.element.per_byte + format.scale.raw.itemsize / (format.block_k or 128)
+
+
+def _quantized_resources(problem: Problem, device: Device, tile: Tile, budget: int) -> Resources:
+    mma = mma_of(problem, device)
+    a_bytes = (
+        2 if prepares_a(problem, mma, tile.m) else _bytes_per_value(problem.a, problem.a_scales)
+    )
+    stage = tile.k * (tile.m * a_bytes + tile.n * _bytes_per_value(problem.b, problem.b_scales))
+    # Decoded tiles that go back to shared memory. b's stays in registers on tensor cores.
+    rows = tile.m if converts_a(problem, mma, tile.m) else 0
+    if mma == "fp32" or device.kind == "hip":
+        rows = tile.m + tile.n
+    decoded = rows * tile.k * (4 if mma == "fp32" else 2)
+
+    def stages_within(budget: int) -> int:
+        return max(min(int((budget - decoded) // stage), 2 if device.kind == "hip" else 4), 0)
+
+    if tile.m * tile.n <= 64 * 128 and stages_within(budget // 2) >= 3:
+        return Resources(4, stages_within(budget // 2), 2)
+    return Resources(8 if tile.m * tile.n > 64 * 128 else 4, stages_within(budget), 1)
+
+
 def resources(problem: Problem, device: Device, tile: Tile) -> Resources:
     shared_memory = (device.shared_memory or _INTERPRETER_SHARED_MEMORY) - _RESERVED_BYTES
+    if problem.b_scales:
+        return _quantized_resources(problem, device, tile, shared_memory)
     stage_bytes = (tile.m + tile.n) * tile.k * problem.a.dtype.itemsize
     # Asynchronous MMAs read shared memory themselves; otherwise one stage is in registers.
     asynchronous = device.kind == "cuda" and device.capability[0] in (9, 10, 11) and tile.m >= 64
@@ -119,8 +156,11 @@ def _depth(problem: Problem) -> int:
 def _cost(problem: Problem, device: Device, tile: Tile, splits: int) -> float:
     tiles = _expected_row_tiles(problem, tile.m) * cdiv(problem.n, tile.n)
     waves = -(-tiles * splits // problem.sm_count)
+    paired = resources(problem, device, tile).resident > 1
+    if problem.b_scales and paired and waves % 2:
+        waves += 0.6  # a CTA that is alone on its SM has nothing to overlap its decoding with
     # Filling the pipeline and the epilogue cost as much as this depth of K.
-    overhead = 96 if resources(problem, device, tile).resident > 1 else 256
+    overhead = 96 if paired else 256
     step = tile.m * tile.n + _LOAD_COST * (tile.m + tile.n)
     cost = waves * (_depth(problem) / splits + overhead) * step
     if splits > 1:
@@ -128,9 +168,29 @@ def _cost(problem: Problem, device: Device, tile: Tile, splits: int) -> float:
     return cost
 
 
+def _quantized_tiles(problem: Problem, device: Device) -> tuple[tuple[int, int, int], ...]:
+    if mma_of(problem, device) == "scaled":
+        return _BLOCK_SCALED_TILES
+    if _is_lean(problem):
+        return _LEAN_DECODING_TILES
+    return _FP4_TILES if problem.b.dtype is E2M1.native else _FP8_TILES
+
+
+def depth_flaw(problem: Problem, wanted: GemmConfig) -> str | None:
+    """Why a quantized problem cannot take steps as deep as the caller wants, or None."""
+    if problem.b_scales is None or wanted.tile_k is None:
+        return None
+    most = PROMOTION_DEPTH if problem.b_scales.format.scale is FP32 else 256
+    if not 64 <= wanted.tile_k <= most:
+        return f"tile_k is {wanted.tile_k}; expected 64 to {most} for these scales"
+    return None
+
+
 def candidate_tiles(problem: Problem, device: Device, wanted: GemmConfig) -> list[Tile]:
     """The heuristic's tiles, with the sides that the caller fixed, that fit in shared memory."""
     tiles: tuple[tuple[int, int, int], ...] = _LEAN_TILES if _is_lean(problem) else _TILES
+    if problem.b_scales:
+        tiles = _quantized_tiles(problem, device)
     roomy = device.shared_memory >= 160 << 10 and _has_wide_stores(problem)
     if not roomy or problem.epilogue is Epilogue.DACT:
         tiles = tuple(tile for tile in tiles if tile[1] <= 128)

@@ -22,4 +22,6 @@ def stride_of(indices: Vector | None) -> int:
 def aligned_matrices(problem: Problem) -> set[str]:
     """The names of the matrices that start on a 16-byte boundary."""
     matrices = {name: getattr(problem, name) for name in ("a", "b", "c", "out", "postact")}
+    for name in ("a_scales", "b_scales"):
+        matrices[name] = getattr(problem, name) and getattr(problem, name).matrix
     return {name for name, matrix in matrices.items() if matrix and matrix.aligned}

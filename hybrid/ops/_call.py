@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..activations import Activation
 from ..config import GemmConfig
+from ..formats import FORMATS, check_blocks
 from ..problem import Grouping
 from ._checks import (
     FLOATS,
@@ -22,7 +23,10 @@ Shape = tuple[int, ...]
 
 
 class Call(NamedTuple):
-    """Tensors that are read, tensors that are written, numbers, and options, in that order."""
+    """Tensors that are read, tensors that are written, numbers, and options, in that order.
+
+    A quantized operand is held as its raw parts, oriented as the caller sees it, and its format.
+    """
 
     a: Tensor
     b: Tensor
@@ -36,6 +40,10 @@ class Call(NamedTuple):
     masked_m: Tensor | None
     a_idx: Tensor | None
     group_order: Tensor | None
+    a_scales: Tensor | None
+    b_scales: Tensor | None
+    a_global: Tensor | None
+    b_global: Tensor | None
 
     out: Tensor | None  # gemm_act's preact_out, gemm_dact's dpreact_out
     postact_out: Tensor | None
@@ -50,6 +58,9 @@ class Call(NamedTuple):
     gate_interleave: int | None
     store_preact: bool
     out_dtype: torch.dtype | None
+    a_format: str | None
+    b_format: str | None
+    quantize_to: str | None
     backend: str | None
     sm_count: int | None
     config: GemmConfig | None
@@ -77,8 +88,9 @@ def options_of(call: Call) -> Any:
     return call[_OPTIONS]
 
 
-# What a GEMM op yields, in the roles of `Operands`: out, postact and drow_scale.
-Results = tuple[Tensor | None, Tensor | None, Tensor | None]
+# What a GEMM op yields, in the roles of `Operands`: out, postact, drow_scale, out_scales and
+# out_global.
+Results = tuple[Tensor | None, ...]
 
 _ARGUMENT_NAMES = {
     ("gemm_act", "out"): "preact_out",
@@ -100,6 +112,7 @@ class Geometry(NamedTuple):
     product: Shape  # of a @ b
     k: int
     activation: Activation
+    dtype: torch.dtype  # of the outputs that the op allocates, before any is quantized
     # For each of `Results`, its shape and dtype if the op has to allocate it.
     allocations: tuple[tuple[Shape, torch.dtype] | None, ...]
 
@@ -132,16 +145,48 @@ def check(call: Call) -> Geometry:
     if call.postact_out is not None:
         check_shape("postact_out", call.postact_out, postact_shape)
 
-    dtype = call.out_dtype or call.a.dtype
+    dtype = call.out_dtype or (torch.bfloat16 if call.a_format else call.a.dtype)
     has_postact = call.op in ("gemm_act", "gemm_dact")
-    allocations = (
+    allocations = [
         (out_shape, dtype) if call.store_preact and call.out is None else None,
         (postact_shape, dtype) if has_postact and call.postact_out is None else None,
         (rows, torch.float32) if call.op == "gemm_dact" and call.row_scale is not None else None,
+        None,
+        None,
+    ]
+    if call.quantize_to is not None:
+        index, shape = (
+            quantized_result(call.op),
+            out_shape if call.op == "gemm_dact" else postact_shape,
+        )
+        allocations[index], *allocations[3:] = _quantized_allocations(call, shape)
+    return Geometry(grouping, groups, product, k, activation, dtype, tuple(allocations))
+
+
+def quantized_result(op: str) -> int:
+    """Which of `Results` quantize_to applies to."""
+    return 0 if op == "gemm_dact" else 1
+
+
+def _quantized_allocations(call: Call, shape: Shape) -> list[tuple[Shape, torch.dtype] | None]:
+    """Those of the elements, scales and global scale of a quantized result of `shape`."""
+    format, field = (
+        FORMATS[str(call.quantize_to)],
+        ("out", "postact_out")[quantized_result(call.op)],
     )
-    return Geometry(grouping, groups, product, k, activation, allocations)
+    name = argument_name(call.op, field)
+    if getattr(call, field) is not None:
+        raise ValueError(f"{name} is a tensor; expected None, since quantize_to is given")
+    *batch, rows, cols = shape
+    check_blocks(name.removesuffix("_out"), cols, format)
+    return [
+        ((*batch, rows, cols // format.element.per_byte), format.element.raw),
+        ((*batch, *format.scale_shape(rows, cols)), format.scale.raw),
+        (tuple(batch), torch.float32) if format.two_level else None,
+    ]
 
 
+_BYTES = (torch.uint8,)
 _DTYPES = {
     **dict.fromkeys(("c", "bias", "row_scale", "out", "postact_out"), FLOATS),
     **dict.fromkeys(("alpha_tensor", "beta_tensor", "amax"), (torch.float32,)),
@@ -151,9 +196,9 @@ _DTYPES = {
 
 
 def _check_tensors(call: Call) -> None:
-    check_tensor("a", call.a, FLOATS, ndim=(2, 3))
+    check_tensor("a", call.a, _BYTES if call.a_format else FLOATS, ndim=(2, 3))
     device = call.a.device
-    check_tensor("b", call.b, (call.a.dtype,), device, ndim=(2, 3))
+    check_tensor("b", call.b, _BYTES if call.b_format else (call.a.dtype,), device, ndim=(2, 3))
     for field, dtypes in _DTYPES.items():
         if (tensor := getattr(call, field)) is not None:
             ndim = 1 if dtypes is INDICES else None
@@ -178,9 +223,22 @@ def _check_options(call: Call) -> None:
         raise TypeError(f"config is {call.config!r}; expected a hybrid.GemmConfig")
 
 
+class _Values(NamedTuple):
+    """Stands in for an operand in checks of its shape, which for fp4 is not that of its bytes."""
+
+    shape: Shape
+    ndim: int
+
+
+def _values(operand: Tensor, format: str | None, k_dim: int) -> Any:
+    shape = list(operand.shape)
+    shape[k_dim] *= FORMATS[format].element.per_byte if format else 1
+    return _Values(tuple(shape), operand.ndim)
+
+
 def _check_operands(call: Call) -> tuple[Grouping, int, Shape, int]:
     """The grouping, the number of groups, the shape of the product, and K."""
-    a, b = call.a, call.b
+    a, b = _values(call.a, call.a_format, -1), _values(call.b, call.b_format, -2)
     modes = (Grouping.VARLEN_M, Grouping.VARLEN_K, Grouping.MASKED)
     given = [mode for mode in modes if getattr(call, mode.value) is not None]
     if len(given) > 1:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import dispatch
+from .. import routes
 from .._settings import checking_indices, forced_backend
 from ..backends import Launch
 from ..config import GemmConfig
-from ..device import Device, describe
-from ..problem import Operands, Problem
+from ..device import describe
+from ..problem import Grouping, Operands
 from ._call import (
     Call,
     Geometry,
@@ -99,44 +99,56 @@ def execute(call: Call) -> Results:
         check_overlap(call)
         torch.autograd.graph.increment_version([t for t in outputs_of(call) if t is not None])
 
-    a, b, c, bias, alpha, beta, row_scale, cu_m, cu_k, masked_m, a_idx, order = inputs_of(call)
+    a, b, c, bias, alpha, beta, row_scale, cu_m, cu_k, masked_m, a_idx, order, *scales = inputs_of(
+        call
+    )
     out, postact, amax, signals = outputs_of(call)
-    new_out, new_postact, new_drow_scale = geometry.allocations
+    new_out, new_postact, new_drow_scale, new_scales, new_global = geometry.allocations
     if new_out:
         out = a.new_empty(new_out[0], dtype=new_out[1])
     if new_postact:
         postact = a.new_empty(new_postact[0], dtype=new_postact[1])
     drow_scale = new_drow_scale and a.new_empty(new_drow_scale[0], dtype=new_drow_scale[1])
-    operands = Operands(
-        a,
-        b,
-        out,
-        call.alpha if alpha is None else alpha,
-        call.beta if beta is None else beta,
-        c if c is None or reads_c(call) else None,
-        bias,
-        postact,
-        row_scale,
-        drow_scale,
-        amax,
-        cu_m if cu_m is not None else cu_k if cu_k is not None else masked_m,
-        a_idx,
-        order,
-        signals,
+    out_scales = out_global = None
+    if new_scales:
+        # A row outside every group must dequantize to zero, so its scales may not be NaN.
+        allocate = a.new_empty if geometry.grouping is Grouping.BATCH else a.new_zeros
+        out_scales = allocate(new_scales[0], dtype=new_scales[1])
+        out_global = new_global and a.new_empty(new_global[0], dtype=new_global[1])
+    operands = Operands._make(
+        (
+            a,
+            b,
+            out,
+            call.alpha if alpha is None else alpha,
+            call.beta if beta is None else beta,
+            c if c is None or reads_c(call) else None,
+            bias,
+            postact,
+            row_scale,
+            drow_scale,
+            amax,
+            cu_m if cu_m is not None else cu_k if cu_k is not None else masked_m,
+            a_idx,
+            order,
+            signals,
+            *scales,
+            out_scales,
+            out_global,
+        )
     )
     if gpu is None or gpu == torch._C._cuda_getDevice():
         launch(operands)
     else:
         with torch.cuda.device(gpu):
             launch(operands)
-    return out, postact, drow_scale
+    return out, postact, drow_scale, out_scales, out_global
 
 
-def decide(call: Call, geometry: Geometry) -> tuple[dispatch.Decision, Problem, Device]:
+def find_route(call: Call, geometry: Geometry) -> routes.Route:
     device = describe(call.a.device)
-    problem = make_problem(call, geometry, device)
-    wanted = call.config or _DEFAULT_CONFIG
-    return dispatch.decide(call.op, problem, device, wanted, call.backend), problem, device
+    request = routes.Request(call.op, device, call.config or _DEFAULT_CONFIG, call.backend)
+    return routes.find(request, make_problem(call, geometry, device), geometry.dtype)
 
 
 def _make_plan(call: Call) -> _Plan:
@@ -149,12 +161,8 @@ def _make_plan(call: Call) -> _Plan:
     if geometry.groups == 0 or (0 in geometry.product and call.signals is None):
         return _Plan(_zero_allocations(geometry), geometry, gpu, check_overlap)
 
-    decision, problem, device = decide(call, geometry)
-    if call.backend is None:
-        dispatch.warn_if_slow(decision, problem, device)
     with on_device(call.a.device):
-        backend = dispatch.adapter(decision.backend)
-        launch = backend.plan(problem, device, decision.config or _DEFAULT_CONFIG)
+        launch = find_route(call, geometry).plan()
     return _Plan(launch, geometry, gpu, check_overlap)
 
 
@@ -170,7 +178,8 @@ def _zero_allocations(geometry: Geometry) -> Launch:
     """For a call with no product to compute. Its new outputs can still have elements."""
 
     def launch(operands: Operands) -> None:
-        outputs = (operands.out, operands.postact, operands.drow_scale)
+        x = operands
+        outputs = (x.out, x.postact, x.drow_scale, x.out_scales, x.out_global)
         for output, allocated in zip(outputs, geometry.allocations, strict=True):
             if allocated and output is not None:
                 output.zero_()

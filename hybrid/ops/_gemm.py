@@ -9,10 +9,13 @@ from torch.compiler import is_compiling
 
 from .._settings import forced_backend
 from ..config import GemmConfig
+from ..quantized import QuantizedTensor
 from ._call import Call
 from ._checks import FLOATS, check_tensor
 from ._execute import plain_product
 from ._gemm_routes import run
+
+_Call: Any = Call  # given operands that may be quantized, which `run` takes apart
 
 
 def _factor(name: str, value: Any) -> tuple[Tensor | None, float]:
@@ -27,8 +30,8 @@ def _factor(name: str, value: Any) -> tuple[Tensor | None, float]:
 
 
 def gemm(
-    a: Tensor,
-    b: Tensor,
+    a: Tensor | QuantizedTensor,
+    b: Tensor | QuantizedTensor,
     *,
     c: Tensor | None = None,
     bias: Tensor | None = None,
@@ -48,15 +51,17 @@ def gemm(
 ) -> Tensor:
     """``alpha * (a @ b) + beta * c + bias``, accumulated in fp32.
 
-    Differentiable in a, b, c and bias, unless cu_seqlens_k, masked_m or out is given.
+    Differentiable in a, b, c and bias, unless b is quantized or cu_seqlens_k, masked_m or out is
+    given.
 
     Args:
         a, b: (M, K) and (K, N), of one dtype and any strides. Either may have a batch dimension.
+            Both, or b alone, may be a `QuantizedTensor` whose blocks run along K.
         c: shaped like the result. It is not read if beta is 0.
         bias: (N,), or (G, N) for each batch or group.
         alpha, beta: floats, or fp32 tensors with one element or one for each batch or group.
         out: where to write the result. It may be `c`.
-        out_dtype: bf16, fp16 or fp32; by default that of `a`.
+        out_dtype: bf16, fp16 or fp32; by default that of `a`, or bf16 if `a` is quantized.
         cu_seqlens_m: (G+1,). Rows ``cu[g]:cu[g+1]`` of a (ΣM, K) are multiplied by ``b[g]``.
         cu_seqlens_k: (G+1,). Group g sums over ``cu[g]:cu[g+1]`` of K, giving (G, M, N).
         a_idx: gathers the rows of `a` under cu_seqlens_m, or its columns under cu_seqlens_k.
@@ -78,18 +83,19 @@ def gemm(
         return product
     alpha_tensor, alpha = _factor("alpha", alpha)
     beta_tensor, beta = _factor("beta", beta)
-    call = Call(
+    call = _Call(
         a, b, c, bias, alpha_tensor, beta_tensor, None,
-        cu_seqlens_m, cu_seqlens_k, masked_m, a_idx, group_order,
+        cu_seqlens_m, cu_seqlens_k, masked_m, a_idx, group_order, None, None, None, None,
         out, None, None, signals, alpha, beta,
-        "gemm", None, None, True, out_dtype, forced_backend(backend), sm_count, config,
+        "gemm", None, None, True, out_dtype, None, None, None,
+        forced_backend(backend), sm_count, config,
     )  # fmt: skip
     return run(call)[0]
 
 
 def gemm_act(
-    a: Tensor,
-    b: Tensor,
+    a: Tensor | QuantizedTensor,
+    b: Tensor | QuantizedTensor,
     activation: str | None,
     *,
     c: Tensor | None = None,
@@ -102,6 +108,7 @@ def gemm_act(
     preact_out: Tensor | None = None,
     postact_out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    quantize_to: str | None = None,
     amax: Tensor | None = None,
     cu_seqlens_m: Tensor | None = None,
     a_idx: Tensor | None = None,
@@ -111,7 +118,7 @@ def gemm_act(
     backend: str | None = None,
     sm_count: int | None = None,
     config: GemmConfig | None = None,
-) -> tuple[Tensor | None, Tensor]:
+) -> tuple[Tensor | None, Any]:
     """A GEMM and its activation in one kernel. Returns ``(preact or None, postact)``.
 
     preact is as `gemm` computes it, and ``postact = row_scale[:, None] * act(preact)``, from the
@@ -124,25 +131,26 @@ def gemm_act(
             1 is alternating, and 32 is blocks of 32.
         store_preact: whether to write and return preact.
         preact_out, postact_out: where to write the results.
+        quantize_to: a format. postact is then a `QuantizedTensor`, ready to be a GEMM's `a`.
         amax: fp32, one entry for each group. Raised in place to the group's largest ``|postact|``.
     """
     alpha_tensor, alpha = _factor("alpha", alpha)
     beta_tensor, beta = _factor("beta", beta)
     if not isinstance(store_preact, bool):
         raise TypeError(f"store_preact is {store_preact!r}; expected a bool")
-    call = Call(
+    call = _Call(
         a, b, c, bias, alpha_tensor, beta_tensor, row_scale,
-        cu_seqlens_m, None, masked_m, a_idx, group_order,
+        cu_seqlens_m, None, masked_m, a_idx, group_order, None, None, None, None,
         preact_out, postact_out, amax, signals, alpha, beta,
         "gemm_act", activation, gate_interleave, store_preact,
-        out_dtype, forced_backend(backend), sm_count, config,
+        out_dtype, None, None, quantize_to, forced_backend(backend), sm_count, config,
     )  # fmt: skip
     return run(call)[:2]
 
 
 def gemm_dact(
-    a: Tensor,
-    b: Tensor,
+    a: Tensor | QuantizedTensor,
+    b: Tensor | QuantizedTensor,
     preact: Tensor,
     activation: str | None,
     *,
@@ -153,6 +161,7 @@ def gemm_dact(
     dpreact_out: Tensor | None = None,
     postact_out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    quantize_to: str | None = None,
     amax: Tensor | None = None,
     cu_seqlens_m: Tensor | None = None,
     a_idx: Tensor | None = None,
@@ -162,7 +171,7 @@ def gemm_dact(
     backend: str | None = None,
     sm_count: int | None = None,
     config: GemmConfig | None = None,
-) -> tuple[Tensor, Tensor, Tensor | None]:
+) -> tuple[Any, Tensor, Tensor | None]:
     """A GEMM fused with an activation's backward: ``(dpreact, postact, drow_scale or None)``.
 
     ``g = alpha * (a @ b)`` is the gradient of ``postact = row_scale[:, None] * act(z)``, where
@@ -172,18 +181,19 @@ def gemm_dact(
     Args:
         preact: shaped like ``a @ b``, or twice as wide for a gated activation.
         dpreact_out: where to write dpreact. It may be `preact`.
+        quantize_to: a format, in which dpreact is then returned.
         amax: raised in place to each group's largest ``|dpreact|``.
     """
     alpha_tensor, alpha = _factor("alpha", alpha)
     beta_tensor, beta = _factor("beta", beta)
-    call = Call(
+    call = _Call(
         a, b, preact, None, alpha_tensor, beta_tensor, row_scale,
-        cu_seqlens_m, None, masked_m, a_idx, group_order,
+        cu_seqlens_m, None, masked_m, a_idx, group_order, None, None, None, None,
         dpreact_out, postact_out, amax, signals, alpha, beta,
         "gemm_dact", activation, gate_interleave, True,
-        out_dtype, forced_backend(backend), sm_count, config,
+        out_dtype, None, None, quantize_to, forced_backend(backend), sm_count, config,
     )  # fmt: skip
-    return run(call)
+    return run(call)[:3]
 
 
 def gemm_symmetric(
@@ -211,8 +221,9 @@ def gemm_symmetric(
         b = a.mT
     call = Call(
         a, b, c, None, alpha_tensor, beta_tensor, None,
-        None, None, None, None, None,
+        None, None, None, None, None, None, None, None, None,
         out, None, None, None, alpha, beta,
-        "gemm_symmetric", None, None, True, out_dtype, forced_backend(backend), sm_count, config,
+        "gemm_symmetric", None, None, True, out_dtype, None, None, None,
+        forced_backend(backend), sm_count, config,
     )  # fmt: skip
     return run(call)[0]

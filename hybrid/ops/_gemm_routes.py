@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 
 from ..config import GemmConfig
 from ..dispatch import recording
+from ..quantized import QuantizedTensor
 from . import _gemm_backward
 from ._call import (
     READ,
@@ -23,7 +24,8 @@ from ._call import (
     outputs_of,
     tensors_of,
 )
-from ._execute import decide, execute
+from ._execute import execute, find_route
+from ._gemm_quantized import unwrap, wrap_results
 from ._modes import autocast, needs_grad, refuse_backward, traced
 
 
@@ -32,12 +34,20 @@ def run(call: Call) -> Any:
     a, b = autocast(call.a, call.b)
     if a is not call.a or b is not call.b:
         call = call._replace(a=a, b=b)
+    if (
+        call.quantize_to is not None
+        or isinstance(b, QuantizedTensor)
+        or isinstance(a, QuantizedTensor)
+    ):
+        return _run_quantized(call)
     tensors = tensors_of(call)
     runner = _run_registered if traced(*tensors) else execute
     if not needs_grad(*tensors):
         return runner(call)
     if any(tensor is not None for tensor in outputs_of(call)):
-        return _run_in_place(runner, call)
+        what = f"ops.{call.op} with an output argument"
+        results = _run_unseen(runner, call)
+        return tuple(t if t is None else refuse_backward(what, t, *tensors) for t in results)
     return _Differentiable.apply(*call) if runner is execute else runner(call)
 
 
@@ -54,8 +64,17 @@ class _Differentiable(torch.autograd.Function):
         return *_gemm_backward.gradients(ctx, *grads), *[None] * (len(Call._fields) - READ.stop)
 
 
-def _run_in_place(runner: Any, call: Call) -> Any:
-    """Runs a call that writes to the caller's tensors while autograd is watching."""
+def _run_quantized(call: Call) -> Any:
+    call, histories = unwrap(call)
+    tensors = tensors_of(call)
+    runner = _run_registered if traced(*tensors) else execute
+    if needs_grad(*tensors, *histories):
+        return wrap_results(call, _run_unseen(runner, call), (*tensors, *histories))
+    return wrap_results(call, runner(call), ())
+
+
+def _run_unseen(runner: Any, call: Call) -> Any:
+    """Runs a call that has no backward while autograd is watching."""
     for field in ("out", "postact_out", "amax"):
         tensor = getattr(call, field)
         if needs_grad(tensor) and (tensor if tensor._base is None else tensor._base).is_leaf:
@@ -64,13 +83,11 @@ def _run_in_place(runner: Any, call: Call) -> Any:
                 "expected it to be written only under torch.no_grad()"
             )
     with torch.no_grad():
-        results = runner(call)
-    what = f"ops.{call.op} with an output argument"
-    return tuple(t if t is None else refuse_backward(what, t, *tensors_of(call)) for t in results)
+        return runner(call)
 
 
 # torch.library lets only an op that mutates nothing have a backward, so there are two ops. Both
-# return the three `Results`, with an empty tensor in place of each one that they did not allocate.
+# return all five `Results`, with an empty tensor in place of each one that they did not allocate.
 
 _KNOBS = tuple(knob.name for knob in fields(GemmConfig))
 _RASTERS = ("m", "n")
@@ -80,8 +97,10 @@ _WRITTEN_SCHEMA = ", ".join(
 )
 _REST_SCHEMA = (
     "float alpha, float beta, str op, str? activation, int? gate_interleave, bool store_preact, "
-    "ScalarType? out_dtype, str? backend, SymInt? sm_count, int[]? config"
+    "ScalarType? out_dtype, str? a_format, str? b_format, str? quantize_to, str? backend, "
+    "SymInt? sm_count, int[]? config"
 )
+_RESULTS_SCHEMA = "(Tensor, Tensor, Tensor, Tensor, Tensor)"
 
 
 def _encode(config: GemmConfig | None) -> list[int] | None:
@@ -112,7 +131,7 @@ def _to_call(arguments: tuple[Any, ...]) -> Call:
 
 def _real(*arguments: Any) -> tuple[Tensor | None, ...]:
     call = _to_call(arguments)
-    given = (call.out, call.postact_out, None)
+    given = (call.out, call.postact_out, None, None, None)
     return tuple(
         call.a.new_empty(0) if result is own else result
         for result, own in zip(execute(call), given, strict=True)
@@ -131,13 +150,13 @@ _functional = torch.library.custom_op(
     "hybrid::gemm",
     _real,
     mutates_args=(),
-    schema=f"({_READ_SCHEMA}, {_REST_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    schema=f"({_READ_SCHEMA}, {_REST_SCHEMA}) -> {_RESULTS_SCHEMA}",
 )
 _mutating = torch.library.custom_op(
     "hybrid::gemm_into",
     _real,
     mutates_args=Call._fields[WRITTEN],
-    schema=f"({_READ_SCHEMA}, {_WRITTEN_SCHEMA}, {_REST_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    schema=f"({_READ_SCHEMA}, {_WRITTEN_SCHEMA}, {_REST_SCHEMA}) -> {_RESULTS_SCHEMA}",
 )
 _functional.register_fake(_fake)
 _mutating.register_fake(_fake)
@@ -154,15 +173,16 @@ def _run_registered(call: Call) -> Results:
     if not is_compiling():
         geometry = check(call)  # before the schema's own, less helpful errors
         if (decisions := recording.get()) is not None:
-            decisions.append(decide(call, geometry)[0])
+            decisions += find_route(call, geometry).steps
     rest = (call.alpha, call.beta, *options_of(call)[:-1], _encode(call.config))
     if any(tensor is not None for tensor in outputs_of(call)):
-        out, postact, drow_scale = _mutating(*tensors_of(call), *rest)
+        out, postact, drow_scale, *scales = _mutating(*tensors_of(call), *rest)
     else:
-        out, postact, drow_scale = _functional(*inputs_of(call), *rest)
+        out, postact, drow_scale, *scales = _functional(*inputs_of(call), *rest)
     has_postact = call.op in ("gemm_act", "gemm_dact")
     return (
         out if call.out is None and call.store_preact else call.out,
         postact if call.postact_out is None and has_postact else call.postact_out,
         drow_scale if call.op == "gemm_dact" and call.row_scale is not None else None,
+        *(scales if call.quantize_to else (None, None)),
     )

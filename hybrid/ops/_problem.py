@@ -1,12 +1,16 @@
 """Turns a checked `Call` into the `Problem` that backends plan for."""
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from ..device import Device
-from ..problem import Epilogue, Grouping, Matrix, Problem, Vector
-from ._call import Call, Geometry, Shape
+from ..formats import FORMATS, Format
+from ..problem import Epilogue, Grouping, Matrix, Problem, Scales, Vector
+from ._call import Call, Geometry, Shape, quantized_result
 
 _EPILOGUES = {"gemm_act": Epilogue.ACT, "gemm_dact": Epilogue.DACT}
 
@@ -26,7 +30,15 @@ def make_problem(call: Call, geometry: Geometry, device: Device) -> Problem:
             f"sm_count is {call.sm_count}; expected at most the {device.sm_count} of {device.name}"
         )
     grouping = geometry.grouping
-    new_out, new_postact, _ = geometry.allocations
+    new_out, new_postact, _, new_scales, new_global = geometry.allocations
+    outputs = [_output(call.out, new_out), _output(call.postact_out, new_postact)]
+    quantize_to = None
+    if call.quantize_to and new_scales:
+        format, index = FORMATS[call.quantize_to], quantized_result(call.op)
+        outputs[index] = _elements(outputs[index], call.quantize_to)
+        (*_, down, across), batched = new_scales[0], geometry.groups > 1 and len(new_scales[0]) > 2
+        matrix = _scale_matrix(format, new_scales[0], (down * across, across, 1), True)
+        quantize_to = Scales(format, matrix, new_global and Vector(torch.float32, int(batched), 0))
     padded = grouping in (Grouping.VARLEN_M, Grouping.MASKED)
     return Problem(
         epilogue=_EPILOGUES.get(call.op, Epilogue.LINEAR),
@@ -35,15 +47,15 @@ def make_problem(call: Call, geometry: Geometry, device: Device) -> Problem:
         m=geometry.product[-2],
         n=geometry.product[-1],
         k=geometry.k,
-        a=_matrix(call.a),
-        b=_matrix(call.b),
-        out=_output(call.out, new_out),
+        a=_elements(_matrix(call.a), call.a_format),
+        b=_elements(_matrix(call.b), call.b_format),
+        out=outputs[0],
         activation=geometry.activation,
         sm_count=call.sm_count or device.sm_count,
         gate_interleave=call.gate_interleave,
         symmetric=call.op == "gemm_symmetric",
         c=_matrix(call.c) if call.c is not None and reads_c(call) else None,
-        postact=_output(call.postact_out, new_postact),
+        postact=outputs[1],
         bias=_vector(call.bias),
         row_scale=_vector(call.row_scale),
         alpha=_per_group(call.alpha_tensor),
@@ -56,15 +68,38 @@ def make_problem(call: Call, geometry: Geometry, device: Device) -> Problem:
         zero_out=padded and new_out is not None,
         zero_postact=padded and new_postact is not None,
         allow_tf32=call.a.dtype is torch.float32 and allow_tf32(),
+        a_scales=_scales(call.a_format, call.a_scales, call.a_global),
+        b_scales=_scales(call.b_format, call.b_scales, call.b_global),
+        quantize_to=quantize_to,
     )
 
 
-def _matrix(tensor: Tensor) -> Matrix:
+def _is_aligned(tensor: Tensor) -> bool:
     if isinstance(tensor, FakeTensor):  # under `explain`; allocations are aligned
-        address = int(tensor.storage_offset()) * tensor.itemsize
-    else:
-        address = tensor.data_ptr()
-    return _canonical(tensor.dtype, tensor.shape, tensor.stride(), address % 16 == 0)
+        return int(tensor.storage_offset()) * tensor.itemsize % 16 == 0
+    return tensor.data_ptr() % 16 == 0
+
+
+def _matrix(tensor: Tensor) -> Matrix:
+    return _canonical(tensor.dtype, tensor.shape, tensor.stride(), _is_aligned(tensor))
+
+
+def _elements(matrix: Any, format: str | None) -> Matrix:
+    """A matrix of raw bytes, with the dtype of what they hold."""
+    return replace(matrix, dtype=FORMATS[format].element.native) if format else matrix
+
+
+def _scales(name: str | None, scales: Tensor | None, global_scale: Tensor | None) -> Scales | None:
+    if name is None or scales is None:
+        return None
+    matrix = _scale_matrix(FORMATS[name], scales.shape, scales.stride(), _is_aligned(scales))
+    return Scales(FORMATS[name], matrix, _per_group(global_scale))
+
+
+def _scale_matrix(format: Format, shape: Shape, strides: Shape, aligned: bool) -> Matrix:
+    sizes, steps = (1, *shape)[-3:], (0, *strides)[-3:]
+    group, row, col = (step if size > 1 else 0 for size, step in zip(sizes, steps, strict=True))
+    return Matrix(format.scale.raw, shape[-2], shape[-1], group, row, col, aligned)
 
 
 def _output(given: Tensor | None, new: tuple[Shape, torch.dtype] | None) -> Matrix | None:

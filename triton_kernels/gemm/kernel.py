@@ -9,7 +9,8 @@ import triton.language as tl
 
 from ..layout import Layout, Rows, load_tile, store_tile, vector_pointers
 from .epilogue import Terms, epilogue
-from .load import Factors, load_a, load_b, open_a, open_b
+from .load import Factors, load_a, load_b, open_b, rows_of_a
+from .quantized import apply_global_scales, open_any_a, open_quantized, quantized_step
 from .tiles import Tile, Tiling, accumulator_columns, count_tiles, locate, signal_if_last
 
 
@@ -28,14 +29,23 @@ def _mainloop(
     k_end: tl.tensor,
     V: tl.constexpr,
 ) -> tl.tensor:
-    a = open_a(factors, layouts, rows, V)
-    b = open_b(factors, layouts, rows.group, columns[0], columns[1], V)
-    acc = _zeros(V.tile_m, V.tile_n)
+    B: tl.constexpr = V.b
+    a = open_any_a(factors, layouts, rows_of_a(factors, layouts, rows, V), V)
+    if B is None:
+        b = open_b(factors, layouts, rows.group, columns[0], columns[1], V)
+    else:
+        b_rows = Rows(rows.group, columns[0], columns[1])
+        b = open_quantized(factors.b, factors.b_scales, layouts.b, layouts.b_scales, b_rows, B, V)
+
+    acc = _zeros(V.tile_n, V.tile_m) if V.swapped else _zeros(V.tile_m, V.tile_n)
     for k in range(k_begin, k_end, V.tile_k):
-        a_tile = load_a(a, factors, layouts, k, k_end, V)
-        b_tile = load_b(b, layouts.b, k, k_end, V)
-        acc = tl.dot(a_tile, b_tile, acc, input_precision="tf32" if V.tf32 else "ieee")
-    return acc
+        if B is None:
+            a_tile = load_a(a, factors, layouts, k, k_end, V)
+            b_tile = load_b(b, layouts.b, k, k_end, V)
+            acc = tl.dot(a_tile, b_tile, acc, input_precision="tf32" if V.tf32 else "ieee")
+        else:
+            acc = quantized_step(acc, a, b, factors, layouts, k, V)
+    return apply_global_scales(acc.T if V.swapped else acc, factors, layouts, rows.group)
 
 
 @triton.jit

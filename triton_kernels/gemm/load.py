@@ -1,4 +1,4 @@
-"""Operand loads: all that the mainloop knows of how `a` and `b` are stored.
+"""Operand loads: all that the mainloop knows of how plain `a` and `b` are stored.
 
 An operand is opened once per tile, which gives a `Cursor`, and then loaded once per step of K.
 """
@@ -20,6 +20,10 @@ class Factors(NamedTuple):
     a: Any
     b: Any
     a_idx: Any
+    a_scales: Any = None
+    b_scales: Any = None
+    a_global: Any = None
+    b_global: Any = None
 
 
 class Cursor(NamedTuple):
@@ -38,7 +42,7 @@ def _gather(
 
 
 @triton.jit
-def _as_operand(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def round_to_tf32(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
     if V.tf32:
         # Tensor cores truncate to TF32, which biases every product towards zero. So round first.
         bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
@@ -47,14 +51,20 @@ def _as_operand(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def rows_of_a(factors: Factors, layouts: Factors, rows: Rows, V: tl.constexpr) -> Rows:
+    """The rows of `a` that some rows of the result are made from."""
+    index, live = rows.index, rows.live
+    if factors.a_idx is not None and V.ragged_m:
+        index, live = _gather(factors.a_idx, layouts.a_idx, index, live, layouts.a.rows)
+    return Rows(rows.group, index, live)
+
+
+@triton.jit
 def open_a(factors: Factors, layouts: Factors, rows: Rows, V: tl.constexpr) -> Cursor:
-    index, live, depth = rows.index, rows.live, tl.arange(0, V.tile_k)
-    if factors.a_idx is not None:
-        if V.ragged_m:
-            index, live = _gather(factors.a_idx, layouts.a_idx, index, live, layouts.a.rows)
-        else:
-            depth = tl.zeros_like(depth)  # `load_a` adds the gathered columns
-    return Cursor(tile_pointers(factors.a, layouts.a, rows.group, index, depth), live)
+    depth = tl.arange(0, V.tile_k)
+    if factors.a_idx is not None and V.ragged_k:
+        depth = tl.zeros_like(depth)  # `load_a` adds the gathered columns
+    return Cursor(tile_pointers(factors.a, layouts.a, rows.group, rows.index, depth), rows.live)
 
 
 @triton.jit
@@ -88,7 +98,7 @@ def load_a(
     else:
         offset = tl.cast(k, tl.int64) * layouts.a.col_stride
     mask = cursor.live[:, None] & live[None, :]
-    return _as_operand(tl.load(cursor.pointers + offset, mask, other=0.0), V)
+    return round_to_tf32(tl.load(cursor.pointers + offset, mask, other=0.0), V)
 
 
 @triton.jit
@@ -99,4 +109,4 @@ def load_b(
     live = k + tl.arange(0, V.tile_k) < (k_end if V.ragged_k else layout.rows)
     offset = tl.cast(k, tl.int64) * layout.row_stride
     mask = live[:, None] & cursor.live[None, :]
-    return _as_operand(tl.load(cursor.pointers + offset, mask, other=0.0), V)
+    return round_to_tf32(tl.load(cursor.pointers + offset, mask, other=0.0), V)

@@ -4,22 +4,45 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class Coding:
+    """How a quantized operand is stored. Encodings are named as in `quant.codec`."""
+
+    element: str
+    scale: str
+    block_rows: int
+    block_k: int
+    per_load: int  # elements in one item of its layout: a byte, or 8 in a 32-bit word
+
+
+@dataclass(frozen=True)
 class Variant:
     """What the presence, dtypes and layouts of the tensors do not already say."""
 
     tile_m: int
     tile_n: int
     tile_k: int
-    subtile_n: int  # the epilogue takes this many accumulator columns at a time
-    ragged_m: bool  # each group has its own range of rows
-    ragged_k: bool  # each group has its own range of K
-    symmetric: bool
-    backward: bool
-    gated: bool
-    interleave: int | None
+    subtile_n: int = 0  # the epilogue takes this many accumulator columns at a time
+    ragged_m: bool = False  # each group has its own range of rows
+    ragged_k: bool = False  # each group has its own range of K
+    symmetric: bool = False
+    backward: bool = False
+    gated: bool = False
+    interleave: int | None = None
     tf32: bool = False
     multiplies: bool = True  # or else it reads split-K partials
     finishes: bool = True  # or else it writes split-K partials
+    a: Coding | None = None
+    b: Coding | None = None
+    # The rest apply where b is quantized.
+    mma: str | None = None  # "bf16", "fp16", "fp32", "e4m3", or "scaled" for a block-scaled one
+    swapped: bool = False  # the mainloop computes the transpose, with b as the left operand
+    prepared: bool = False  # a launch before this one has decoded and reordered a
+
+    @property
+    def reorders_a(self) -> bool:
+        """Whether a has yet to be put in the order of K that decoding b by words gives."""
+        a_words, b_words = (bool(x and x.per_load == 8) for x in (self.a, self.b))
+        return b_words and not (a_words or self.prepared)
 
     @property
     def paired(self) -> bool:

@@ -1,0 +1,79 @@
+"""Takes `QuantizedTensor` operands apart for a `Call`, and puts a quantized result together."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..formats import FORMATS, FP32, check_format
+from ..quantized import QuantizedTensor, assemble
+from ._call import Call, Results, quantized_result
+from ._modes import refuse_backward
+
+
+def unwrap(call: Call) -> tuple[Call, tuple[Tensor | None, ...]]:
+    """`call` with raw operands, and the tensors through which autograd reaches their sources."""
+    a: Any = call.a
+    b: Any = call.b
+    if call.quantize_to is not None:
+        check_format("quantize_to", call.quantize_to)
+    if not isinstance(b, QuantizedTensor):
+        if isinstance(a, QuantizedTensor):
+            raise TypeError(
+                f"b has type {type(b).__name__}; expected a QuantizedTensor, since a is one"
+            )
+        return call, ()
+    if call.op == "gemm_symmetric":
+        raise TypeError("b is a QuantizedTensor; expected a tensor in gemm_symmetric")
+    if call.cu_seqlens_k is not None:
+        raise ValueError(
+            "cu_seqlens_k is given with quantized operands; expected cu_seqlens_m or masked_m, "
+            "since a group may not end inside a block"
+        )
+    data, scales = _oriented("b", b, k_dim=-2)
+    parts = {"b": data, "b_scales": scales, "b_global": b._global_scale, "b_format": b._format}
+    if not isinstance(a, QuantizedTensor):
+        return call._replace(**parts), (b._history,)
+    _check_pair(a._format, b._format)
+    data, scales = _oriented("a", a, k_dim=-1)
+    parts.update(a=data, a_scales=scales, a_global=a._global_scale, a_format=a._format)
+    return call._replace(**parts), (a._history, b._history)
+
+
+def _oriented(name: str, q: QuantizedTensor, k_dim: int) -> tuple[Tensor, Tensor]:
+    """The raw elements and scales, in the order of dimensions that the caller sees."""
+    if q.block_dim != k_dim and not FORMATS[q._format].square:
+        remedy = "dim=-1" if k_dim == -1 else "dim=-2, or pass an (N, K) weight as w.mT"
+        raise ValueError(
+            f"{name} has {q._format} blocks that run along dimension {q.block_dim} of its shape "
+            f"{tuple(q.shape)}; expected them along K, dimension {k_dim}. Quantize it with {remedy}"
+        )
+    return (q._data.mT, q._scales.mT) if q._transposed else (q._data, q._scales)
+
+
+def _check_pair(a_format: str, b_format: str) -> None:
+    a, b = FORMATS[a_format], FORMATS[b_format]
+    if a.scale.name != b.scale.name or (a.scale.name != FP32.name and a.block_k != b.block_k):
+        raise ValueError(
+            f"b has format {b_format!r}; expected one with {a.scale.name} scales, to go with the "
+            f"format {a_format!r} of a"
+        )
+
+
+def wrap_results(call: Call, results: Results, sources: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    """What the op returns. Backward raises there if any of `sources` wants a gradient."""
+    what = f"ops.{call.op} with {'a QuantizedTensor' if call.b_format else 'quantize_to'}"
+    outputs: list[Any] = list(results[:3])
+    for index, output in enumerate(results[:3]):
+        if output is None:
+            continue
+        if call.quantize_to is None or index != quantized_result(call.op):
+            outputs[index] = refuse_backward(what, output, *sources) if sources else output
+            continue
+        scales: Any = results[3]
+        global_scale = results[4] if FORMATS[call.quantize_to].two_level else None
+        history = None
+        if sources:  # bytes cannot require a gradient, so an empty tensor does so for them
+            history = refuse_backward(what, output.new_empty(0).float(), *sources)
+        outputs[index] = assemble(output, scales, global_scale, call.quantize_to, False, history)
+    return tuple(outputs)

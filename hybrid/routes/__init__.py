@@ -1,0 +1,52 @@
+"""The launches that compute a `Problem`: one backend's GEMM, and any passes around it.
+
+A plain problem goes straight to a backend. A quantized one may need its operands dequantized before
+the tuned kernel can read them, or its result quantized after a kernel that cannot do that itself.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from ..problem import Grouping, Problem
+from . import dequantize_first, quantize_after
+from .direct import TUNED, Request, Route, direct, offers_tuned, tuned_flaw
+
+__all__ = ["Request", "Route", "find"]
+
+# The crossover. Up to this many rows per matrix of b, decoding b inside a Triton GEMM beats writing
+# its values out for the tuned kernel. Rows count twice if a has to be decoded too.
+FEW_ROWS = 512
+
+
+def find(request: Request, problem: Problem, dtype: torch.dtype) -> Route:
+    """The best route. `dtype` is that of a result before it is quantized. Needs no GPU."""
+    if not (problem.b_scales or problem.quantize_to):
+        return direct(request, problem)
+    tuned = offers_tuned(request)
+    flaw = tuned_flaw(request, problem) if tuned else None
+    if tuned and flaw is None:
+        return direct(request, problem)
+    if problem.quantize_to:
+        unfused = quantize_after.unfused(problem, dtype)
+        return quantize_after.route(request, problem, unfused, find(request, unfused, dtype), flaw)
+    if not tuned:
+        return direct(request, problem)
+
+    plain = dequantize_first.dequantized(problem)
+    if request.forced is None:
+        if _rows_per_matrix(problem) * (2 if problem.a_scales else 1) <= FEW_ROWS:
+            reason = f"{flaw}, and for so few rows it is faster to decode inside the GEMM"
+            route = direct(request._replace(forced="triton"), problem)
+            return route._replace(steps=(replace(route.steps[0], declined={TUNED: reason}),))
+        if tuned_flaw(request, plain):
+            return direct(request, problem)
+    return dequantize_first.route(request, problem, plain, str(flaw))
+
+
+def _rows_per_matrix(problem: Problem) -> float:
+    """Ragged lengths are on the device, so this is a guess."""
+    if problem.grouping is Grouping.VARLEN_M:
+        return problem.m / max(min(problem.groups, problem.m), 1)
+    rows = problem.m / 2 if problem.grouping is Grouping.MASKED else problem.m
+    return rows if problem.b.group_stride else rows * problem.groups

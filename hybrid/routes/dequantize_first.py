@@ -1,0 +1,154 @@
+"""Quantized operands on a 16-bit kernel: one bandwidth-bound pass writes their values out first.
+
+An MX or NV element times its block's scale is exact in bf16. A global scale would not be, so it
+goes into alpha. The scratch memory is a's values, and one chunk of b's at a time.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import dispatch
+from ..backends import Launch
+from ..formats import E4M3
+from ..problem import Grouping, Matrix, Operands, Problem, Vector
+from . import chunks
+from .direct import TUNED, Request, Route, direct
+
+
+def _scratch(like: Matrix, dtype: torch.dtype, rows: int, k: int) -> Matrix:
+    """A (rows, K) matrix that TMA can address, with one for each group if `like` has."""
+    pitch = max(-(-k // 8) * 8, 8)
+    return Matrix(dtype, rows, k, rows * pitch if like.group_stride else 0, pitch, 1, True)
+
+
+def _transposed(x: Matrix) -> Matrix:
+    return replace(x, rows=x.cols, cols=x.rows, row_stride=x.col_stride, col_stride=x.row_stride)
+
+
+def _allocate(matrix: Matrix, groups: int, device: torch.device) -> Tensor:
+    shape = (groups if matrix.group_stride else 1, matrix.rows, matrix.cols)
+    strides = (matrix.rows * matrix.row_stride, matrix.row_stride, 1)
+    return torch.empty_strided(shape, strides, dtype=matrix.dtype, device=device)
+
+
+def dequantized(problem: Problem) -> Problem:
+    """`problem` on its operands' values."""
+    assert problem.b_scales
+    a, dtype = problem.a, problem.a.dtype
+    # Only NVFP4's values are sure to lie within fp16's range.
+    if problem.a_scales or (dtype is torch.float16 and problem.b_scales.format.scale is not E4M3):
+        dtype = torch.bfloat16
+        a = _scratch(a, dtype, a.rows, problem.k)
+        if problem.a_scales and problem.a_scales.matrix.group_stride:
+            a = replace(a, group_stride=a.rows * a.row_stride)
+    b = _scratch(problem.b, dtype, problem.n, problem.k)
+    if (
+        problem.b_scales.matrix.group_stride
+    ):  # an expanded batch of elements may have its own scales
+        b = replace(b, group_stride=b.rows * b.row_stride)
+    alpha = problem.alpha
+    if any(scales and scales.global_scale for scales in (problem.a_scales, problem.b_scales)):
+        alpha = Vector(torch.float32, 1, 0)
+    return replace(problem, a=a, b=_transposed(b), alpha=alpha, a_scales=None, b_scales=None)
+
+
+def _folded_alpha(x: Operands, groups: int) -> Tensor:
+    """alpha times the global scales, contiguous and with one entry for each group."""
+    factors = [t.reshape(-1) for t in (x.a_global, x.b_global, x.alpha) if isinstance(t, Tensor)]
+    product = reduce(torch.mul, factors).expand(groups)
+    if not isinstance(x.alpha, Tensor) and x.alpha != 1:
+        product = product * x.alpha
+    return product.contiguous()
+
+
+def _batch(x: Tensor, count: int) -> Tensor:
+    return x[None] if x.ndim == 2 else x[:count]
+
+
+def _plan_a(problem: Problem, plain: Problem) -> Callable[[Any], Tensor]:
+    from ..backends.triton_quantize import dequantize
+
+    def values(x: Any) -> Tensor:
+        if plain.a is problem.a:
+            return x.a
+        out = _allocate(plain.a, problem.groups, x.a.device)
+        data = _batch(x.a, len(out))
+        if problem.a_scales is None:
+            out.copy_(data)
+        else:
+            masked = problem.grouping is Grouping.MASKED and len(out) == problem.groups
+            scales, format = _batch(x.a_scales, len(out)), problem.a_scales.format
+            dequantize(out, data, scales, None, format, row_counts=x.extents if masked else None)
+        return out if len(out) > 1 else out[0]
+
+    return values
+
+
+def _plan(request: Request, problem: Problem, plain: Problem, gemm: dispatch.Decision) -> Launch:
+    from ..backends.schedule import plan_schedule
+    from ..backends.triton_quantize import dequantize
+
+    assert problem.b_scales and gemm.config
+    format, config, backend = problem.b_scales.format, gemm.config, dispatch.adapter(gemm.backend)
+    plan_chunk = cache(lambda part: backend.plan(part, request.device, config))
+    pieces = [(chunk, plan_chunk(chunk.problem)) for chunk in chunks.split(plain)]
+    largest = pieces[0][0].problem
+    scratch_b, a_values = _transposed(largest.b), _plan_a(problem, plain)
+    keyword = {Grouping.MASKED: "group_sizes", Grouping.VARLEN_M: "group_offsets"}.get(
+        plain.grouping
+    )
+    skips_empty = keyword and (plain.b.group_stride or plain.groups == 1)
+    # Chunks of groups that share their outputs cannot each zero all rows but their own.
+    shared = plain.grouping is Grouping.VARLEN_M and largest.groups < plain.groups
+    zero_outside = None
+    if shared and (plain.zero_out or plain.zero_postact):
+        zero_outside = plan_schedule(replace(plain, group_order=None), 1)
+
+    def launch(x: Any) -> None:
+        alpha = x.alpha if plain.alpha is problem.alpha else _folded_alpha(x, problem.groups)
+        whole = x._replace(
+            a=a_values(x), alpha=alpha, a_scales=None, b_scales=None, a_global=None, b_global=None
+        )
+        scratch = _allocate(scratch_b, largest.groups, x.a.device)
+        matrices = problem.groups if plain.b.group_stride else 1
+        data, scales = _batch(x.b.mT, matrices), _batch(x.b_scales.mT, matrices)
+        if zero_outside:
+            zero_outside(whole._replace(group_order=None))
+        sums_rows = shared and x.drow_scale is not None
+        if sums_rows:
+            x.drow_scale.zero_()
+        for chunk, multiply in pieces:
+            part = chunk.operands(whole)
+            needed = {str(keyword): part.extents} if skips_empty else {}
+            values = scratch[: chunk.problem.groups, : chunk.problem.n]
+            for views in chunk.weights(values, data, scales, format.block_rows):
+                dequantize(*views, None, format, **needed)
+            row_sums = torch.empty_like(x.drow_scale) if sums_rows else part.drow_scale
+            multiply(part._replace(b=values.mT, drow_scale=row_sums))
+            if sums_rows:
+                x.drow_scale.add_(row_sums)
+
+    return launch
+
+
+def route(request: Request, problem: Problem, plain: Problem, flaw: str) -> Route:
+    """The passes, and the GEMM of `plain`. `flaw` is why TUNED does not take `problem` itself."""
+    (gemm,) = direct(request, plain).steps
+    dtype, count = str(plain.b.dtype).removeprefix("torch."), len(chunks.split(plain))
+    steps = []
+    if problem.a_scales:
+        what = f"dequantize a from {problem.a_scales.format.name} to {dtype}"
+        steps.append(dispatch.Decision(what, "triton"))
+    elif plain.a is not problem.a:
+        steps.append(dispatch.Decision(f"cast a to {dtype}", "torch"))
+    assert problem.b_scales
+    what = f"dequantize b from {problem.b_scales.format.name} to {dtype}"
+    if count > 1:
+        what += f", in {count} chunks that each have a GEMM"
+    steps.append(dispatch.Decision(what, "triton", None, {TUNED: flaw}))
+    return Route((*steps, gemm), lambda: _plan(request, problem, plain, gemm))

@@ -1,0 +1,203 @@
+"""One step of the mainloop on quantized operands. Their tiles and layouts have K last, even b's.
+
+Scales reach the product in one of three ways. Narrow ones multiply the elements as these are
+decoded, which is exact, or else go to a block-scaled MMA. fp32 ones would round the elements, so
+they multiply each step's product as it joins the accumulator.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..interpreter import INTERPRETED
+from ..layout import Layout, Rows, store_tile, tile_pointers, vector_pointers
+from ..quant.codec import decode, decode_scales, widen
+from .e2m1 import decode_words, reorder
+from .load import Factors, load_a, open_a, round_to_tf32
+
+
+class Source(NamedTuple):
+    """The addresses of a tile's elements and scales at K = 0, and which of its rows exist."""
+
+    elements: Any
+    scales: Any
+    live: Any
+
+
+@triton.jit
+def open_quantized(
+    data: tl.tensor,
+    scales: tl.tensor,
+    layout: Layout,
+    scale_layout: Layout,
+    rows: Rows,
+    C: tl.constexpr,
+    V: tl.constexpr,
+) -> Source:
+    if C.per_load == 8:
+        data = data.to(tl.pointer_type(tl.int32))
+    elif V.mma == "e4m3":  # a cast after the load would take the tile through registers
+        data = data.to(tl.pointer_type(tl.float8e4nv))
+    elements = tile_pointers(
+        data, layout, rows.group, rows.index, tl.arange(0, V.tile_k // C.per_load)
+    )
+    scales += tl.cast(rows.group, tl.int64) * scale_layout.group_stride
+    scales += (rows.index // C.block_rows).to(tl.int64) * scale_layout.row_stride
+    if C.scale != "fp32":
+        blocks = tl.arange(0, V.tile_k // C.block_k).to(tl.int64)
+        scales = scales[:, None] + blocks[None, :] * scale_layout.col_stride
+    return Source(elements, scales, rows.live)
+
+
+@triton.jit
+def _load_from(pointers: tl.tensor, layout: Layout, first: tl.tensor, live: tl.tensor) -> tl.tensor:
+    mask = live[:, None] & (first + tl.arange(0, pointers.shape[1]) < layout.cols)[None, :]
+    return tl.load(pointers + tl.cast(first, tl.int64) * layout.col_stride, mask, other=0.0)
+
+
+@triton.jit
+def _load(
+    source: Source,
+    layout: Layout,
+    scale_layout: Layout,
+    k: tl.tensor,
+    C: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tuple:
+    """The raw elements and scales of the step at `k`, with zeros outside the operand."""
+    step = k // V.tile_k  # so that the compiler sees what the offsets are multiples of
+    elements = _load_from(source.elements, layout, step * source.elements.shape[1], source.live)
+    if C.scale == "fp32":
+        offset = tl.cast(k // C.block_k, tl.int64) * scale_layout.col_stride
+        scales = tl.load(source.scales + offset, source.live, other=0.0)
+    else:
+        scales = _load_from(source.scales, scale_layout, step * source.scales.shape[1], source.live)
+    return elements, scales
+
+
+@triton.jit
+def _as_operand(values: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    if INTERPRETED or V.mma == "fp32":  # the interpreter has no bf16 dot
+        values = round_to_tf32(widen(values), V)
+    else:
+        values = values.to(tl.bfloat16 if V.mma == "bf16" else tl.float16)
+    return values
+
+
+@triton.jit
+def _decode(elements: tl.tensor, scales: tl.tensor, C: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    """A tile as the MMA takes it, times its scales unless those are fp32."""
+    ELEMENT: tl.constexpr = C.element
+    SCALE: tl.constexpr = C.scale
+    if V.mma == "e4m3":
+        values = elements
+    elif C.per_load == 8:
+        values = _as_operand(decode_words(elements, scales, SCALE), V)
+    elif SCALE == "fp32":
+        values = _as_operand(decode(elements, ELEMENT), V)
+    else:
+        blocks = decode(elements, ELEMENT).reshape(scales.shape[0], scales.shape[1], C.block_k)
+        blocks = blocks.to(tl.float32) * decode_scales(scales, SCALE)[:, :, None]
+        values = _as_operand(blocks.reshape(scales.shape[0], V.tile_k), V)
+    return values
+
+
+@triton.jit
+def _load_a(
+    a: tl.tuple, factors: Factors, layouts: Factors, k: tl.tensor, V: tl.constexpr
+) -> tl.tuple:
+    """a's tile as the MMA takes it, and its raw scales if it has any."""
+    A: tl.constexpr = V.a
+    if A is None:
+        tile, scales = _as_operand(load_a(a, factors, layouts, k, k, V), V), 1.0
+    else:
+        elements, scales = _load(a, layouts.a, layouts.a_scales, k, A, V)
+        tile = _decode(elements, scales, A, V)
+    if V.reorders_a:
+        tile = reorder(tile)
+    return tile, scales
+
+
+@triton.jit
+def open_any_a(factors: Factors, layouts: Factors, rows: Rows, V: tl.constexpr) -> tl.tuple:
+    A: tl.constexpr = V.a
+    if A is None:
+        a = open_a(factors, layouts, rows, V)
+    else:
+        a = open_quantized(factors.a, factors.a_scales, layouts.a, layouts.a_scales, rows, A, V)
+    return a
+
+
+@triton.jit
+def prepare_kernel(
+    factors: Factors,
+    out: tl.tensor,
+    masked_m: tl.tensor,
+    layouts: Factors,
+    out_layout: Layout,
+    masked_stride: tl.tensor,
+    V: tl.constexpr,
+) -> None:
+    """Writes a tile of a as the MMA takes it, so that the GEMM need not pass it by registers."""
+    steps, tiles = out_layout.cols // V.tile_k, tl.cdiv(out_layout.rows, V.tile_m)
+    k, tile = tl.program_id(0) % steps * V.tile_k, tl.program_id(0) // steps
+    group, index = tile // tiles, tile % tiles * V.tile_m + tl.arange(0, V.tile_m)
+    live = index < out_layout.rows
+    if masked_m is not None:
+        live &= index < tl.load(masked_m + group.to(tl.int64) * masked_stride)
+    rows = Rows(group, index, live)
+    values, _ = _load_a(open_any_a(factors, layouts, rows, V), factors, layouts, k, V)
+    cols = k + tl.arange(0, V.tile_k)
+    store_tile(out, out_layout, rows, cols, cols < out_layout.cols, values)
+
+
+@triton.jit
+def _block_scaled_dot(a: tl.tuple, b: tl.tuple, acc: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    a_scales, b_scales = a[1], b[1]
+    if V.b.scale == "e4m3":
+        a_scales = a_scales.to(tl.float8e4nv, bitcast=True)
+        b_scales = b_scales.to(tl.float8e4nv, bitcast=True)
+    return tl.dot_scaled(a[0], a_scales, V.a.element, b[0].T, b_scales, V.b.element, acc)
+
+
+@triton.jit
+def quantized_step(
+    acc: tl.tensor,
+    a: tl.tuple,
+    b: Source,
+    factors: Factors,
+    layouts: Factors,
+    k: tl.tensor,
+    V: tl.constexpr,
+) -> tl.tensor:
+    """`acc`, which is (tile_n, tile_m) if the operands are swapped, plus the product at `k`."""
+    A: tl.constexpr = V.a
+    B: tl.constexpr = V.b
+    b_raw = _load(b, layouts.b, layouts.b_scales, k, B, V)
+    if V.mma == "scaled":
+        acc = _block_scaled_dot(_load(a, layouts.a, layouts.a_scales, k, A, V), b_raw, acc, V)
+    else:
+        a_tile, a_scales = _load_a(a, factors, layouts, k, V)
+        b_tile = _decode(b_raw[0], b_raw[1], B, V)
+        left, right = (b_tile, a_tile) if V.swapped else (a_tile, b_tile)
+        precision: tl.constexpr = "tf32" if V.tf32 else "ieee"
+        if B.scale == "fp32":
+            product = tl.dot(left, right.T, input_precision=precision)
+            if A is not None:
+                product *= a_scales[None, :] if V.swapped else a_scales[:, None]
+            acc += product * (b_raw[1][:, None] if V.swapped else b_raw[1][None, :])
+        else:
+            acc = tl.dot(left, right.T, acc, input_precision=precision)
+    return acc
+
+
+@triton.jit
+def apply_global_scales(
+    acc: tl.tensor, factors: Factors, layouts: Factors, group: tl.tensor
+) -> tl.tensor:
+    if layouts.a_global is not None:
+        acc *= tl.load(vector_pointers(factors.a_global, layouts.a_global, group, 0))
+    if layouts.b_global is not None:
+        acc *= tl.load(vector_pointers(factors.b_global, layouts.b_global, group, 0))
+    return acc

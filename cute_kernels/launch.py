@@ -11,7 +11,9 @@ from cutlass.experimental.cuda import TensorMap
 
 from .arguments import Addresses, Arguments, Extent, Geometry, ScaleSteps, Steps
 from .schedulers.maps import FastDivisor
-from .sm90.kernel import Kernel
+from .sm90.kernel import Kernel as HopperKernel
+from .sm100.kernel import Kernel as BlackwellKernel
+from .sm100.scales import describe_scales
 from .tma import Descriptors
 from .variant import Variant
 
@@ -29,13 +31,23 @@ def _symbolic(example: Any, dtype: Any = Int32) -> Any:
 
 def compile_kernel(variant: Variant, arch: str, options: str = "") -> Any:
     """Needs no GPU. Not thread-safe."""
-    kernel = Kernel(variant)
+    kernel: Any = (HopperKernel if arch == "sm_90a" else BlackwellKernel)(variant)
     routes = kernel.routes
+
+    def run(arguments: Any, *maps: Any) -> None:
+        pointers = [Int64(descriptor.get_ptr().toint()) for descriptor in maps]
+        used = (route and pointer for route, pointer in zip(routes, pointers, strict=False))
+        kernel.run(arguments, Descriptors(*used), *pointers[len(routes) :])
 
     @cute.kernel(preprocess=False)
     def hybrid_gemm(arguments: Any, a: _Map, b: _Map, out: _Map, c: _Map, postact: _Map) -> None:
-        maps = zip(routes, (a, b, out, c, postact), strict=True)
-        kernel.run(arguments, Descriptors(*(r and Int64(m.get_ptr().toint()) for r, m in maps)))
+        run(arguments, a, b, out, c, postact)
+
+    @cute.kernel(preprocess=False)
+    def hybrid_block_scaled_gemm(
+        arguments: Any, a: _Map, b: _Map, out: _Map, c: _Map, postact: _Map, sa: _Map, sb: _Map
+    ) -> None:
+        run(arguments, a, b, out, c, postact, sa, sb)
 
     @cute.jit(preprocess=False)
     def launch(at: Any, alpha: Float32, beta: Float32, geometry: Any, stream: Any) -> None:
@@ -45,7 +57,10 @@ def compile_kernel(variant: Variant, arch: str, options: str = "") -> Any:
         ]
         # An absent matrix borrows b's descriptor, which nothing then reads.
         maps = [maps[1] if descriptor is None else descriptor for descriptor in maps]
-        hybrid_gemm(Arguments(at, alpha, beta, geometry), *maps).launch(
+        entry = hybrid_gemm
+        if variant.block_scales:
+            entry, maps = hybrid_block_scaled_gemm, maps + describe_scales(variant, at, geometry)
+        entry(Arguments(at, alpha, beta, geometry), *maps).launch(
             grid=[geometry.clusters * variant.cluster_size, 1, 1],
             block=[kernel.threads, 1, 1],
             cluster=[variant.cluster_size, 1, 1] if variant.cluster_size > 1 else None,

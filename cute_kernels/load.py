@@ -1,9 +1,9 @@
 """The ring of shared-memory stages through which a and b stream, and the TMA warp."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from cutlass import cute
+from cutlass import Int32, cute
 
 from .arguments import Geometry
 from .panel import operand_panels, scale_bytes
@@ -22,7 +22,21 @@ def operand_routes(variant: Variant) -> tuple[Route | None, Route]:
     ragged = "load" if variant.grouping == "cu_seqlens_k" else None
     route_a = None if variant.a_idx else Route(a, ragged, variant.cluster_n, "row")
     # amax is taken over whole tiles, so it needs the columns past the edge to be zeros.
-    return route_a, Route(b, ragged, variant.cluster_m, None if variant.amax else "col")
+    overhang = None if variant.amax else "col"
+    # Where a tile is gates and then ups, the first CTA of a pair holds the gates.
+    one_half = variant.mma_ctas > 1 and variant.gated_product and variant.gate_halves
+    return route_a, Route(b, ragged, variant.cluster_m // variant.mma_ctas, overhang, one_half)
+
+
+def cta_mask(count: int, stride: int, index: Any, indices: int, step: int) -> Any:
+    """`count` CTAs that are `stride` ranks apart, from rank ``index * step`` on.
+
+    `index` is below `indices`.
+    """
+    mask = sum(1 << (i * stride) for i in range(count))
+    if indices <= 2:
+        return mask * (1 + index * ((1 << step) - 1))
+    return Int32(mask) << (index * step)
 
 
 class Stages:
@@ -58,27 +72,40 @@ class Stages:
 
 
 def load_with_tma(
-    stages: Stages, geometry: Geometry, descriptors: Descriptors, tiles: Iterator[Tile]
-) -> None:
-    """The TMA warp's whole life."""
+    stages: Stages,
+    geometry: Geometry,
+    descriptors: Descriptors,
+    tiles: Iterator[Tile],
+    load_more: Callable[[Tile, Any, Cursor], None] | None = None,
+) -> Cursor:
+    """The TMA warp's whole life. One lane calls ``load_more(tile, k, cursor)`` for each stage."""
     variant, cursor = stages.variant, Cursor(stages.count)
     route_a, route_b = operand_routes(variant)
     m, n = cluster_position(variant)
-    same_rows = sum(1 << (j * variant.cluster_m) for j in range(variant.cluster_n)) * (1 + m)
-    same_cols = ((1 << variant.cluster_m) - 1) * (1 + n * ((1 << variant.cluster_m) - 1))
+    same_rows = cta_mask(variant.cluster_n, variant.cluster_m, m, variant.cluster_m, 1)
+    same_cols = cta_mask(route_b.sharers, variant.mma_ctas, n, variant.cluster_n, variant.cluster_m)
+    half = 0
+    if variant.mma_ctas > 1:  # b is shared with the same CTA of the other pairs
+        m, half = m >> 1, m & 1
+        same_cols = Int32(same_cols) << half
     for tile in tiles:
         row, end = tile.first_row + tile.m * variant.tile_m, tile.first_k + tile.depth
         in_a = Place(row, 0, tile.group, end, edge=tile.first_row + tile.rows)
-        in_b = Place(0, tile.n * variant.tile_n, tile.group, end, edge=geometry.n)
+        in_b = Place(0, tile.n * variant.tile_n, tile.group, end, edge=geometry.n, half=half)
+        if variant.mma_ctas > 1 and not route_b.one_half:
+            in_b = in_b._replace(col=in_b.col + half * stages.b.cols)
         expected = stages.b.bytes + (route_a.bytes(geometry.a, in_a) if route_a else 0)
         for block in times(stages.blocks(tile)):
             k = tile.first_k + block * variant.tile_k
             base, filled = stages.base + cursor.slot * stages.bytes, cursor.barrier(stages.filled)
             cursor.wait_emptied(stages.emptied)
             with one_lane():
+                if load_more:  # first, as it adds to the bytes that the barrier expects
+                    load_more(tile, k, cursor)
                 cute.arch.mbarrier_arrive_and_expect_tx(barrier_at(filled), expected)
                 place = in_b._replace(row=k)
                 route_b.load(descriptors.b, place, base + stages.a.bytes, filled, m, same_cols)
                 if route_a:
                     route_a.load(descriptors.a, in_a._replace(col=k), base, filled, n, same_rows)
             cursor.advance()
+    return cursor

@@ -77,10 +77,10 @@ class Panel:
 
 def operand_panels(variant: Variant) -> tuple[Panel, Panel]:
     """One pipeline stage of a and of b."""
-    halves = variant.gated_product and variant.gate_halves
+    halves = variant.gated_product and variant.gate_halves and variant.mma_ctas == 1
     return (
         Panel(variant.tile_m, variant.tile_k, variant.a),
-        Panel(variant.tile_k, variant.tile_n, variant.b, halves),
+        Panel(variant.tile_k, variant.tile_n // variant.mma_ctas, variant.b, halves),
     )
 
 

@@ -9,10 +9,11 @@ from typing import Any
 from cutlass import Float32, Int16, Int32, Int64
 from cutlass._mlir.dialects import llvm
 
-from .variant import FP8
+from .variant import FP8, FP8_E5M2
 
 _CONSTRAINTS = {Int16: "h", Int32: "r", Int64: "l", Float32: "f"}
 _HALF_TYPES = {"bfloat16": "bf16", "float16": "f16"}
+_BYTE_TYPES = {FP8: "e4m3", FP8_E5M2: "e5m2"}
 
 
 def asm(text: str, *inputs: Any, results: Sequence[Any] = (), pure: bool = False) -> list[Any]:
@@ -97,8 +98,8 @@ def pack(values: Sequence[Any], dtype: str) -> list[Any]:
     if dtype == "float32":
         return [as_word(value) for value in values]
     padded = [Float32(value) for value in [*values, 0.0, 0.0, 0.0]]
-    if dtype == FP8:
-        convert = "cvt.rn.satfinite.e4m3x2.f32"
+    if dtype in _BYTE_TYPES:
+        convert = f"cvt.rn.satfinite.{_BYTE_TYPES[dtype]}x2.f32"
         text = (
             f"{{ .reg .b16 l, h; {convert} l, $2, $1; {convert} h, $4, $3; mov.b32 $0, {{l, h}}; }}"
         )

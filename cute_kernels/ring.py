@@ -14,7 +14,7 @@ def barrier_at(address: Any) -> Any:
     return cute.make_ptr(Int64, Int32(address), AddressSpace.smem, assumed_align=BARRIER_BYTES)
 
 
-def init_barriers(address: Any, count: int, arrivals: int) -> None:
+def init_barriers(address: Any, count: int, arrivals: Any) -> None:
     """Called by a whole warp."""
     lane = cute.arch.lane_idx()
     with when(lane < count):
@@ -32,6 +32,15 @@ def arrive(barrier: Any, ctas: int = 1, first_cta: bool = False) -> None:
     lanes = 1 if first_cta else ctas
     text = f"{{ .reg .pred p; .reg .b32 at; setp.lt.u32 p, $1, {lanes}; {body} }}"
     ptx.asm(text, Int32(barrier), cute.arch.lane_idx())
+
+
+def arrive_at(barrier: Any, cta: Any) -> None:
+    """One arrival for the calling warp, at the barrier of the CTA with that rank."""
+    text = (
+        "{ .reg .pred p; .reg .b32 at; setp.eq.u32 p, $1, 0; mapa.shared::cluster.u32 at, $0, $2; "
+        "@p mbarrier.arrive.shared::cluster.b64 _, [at]; }"
+    )
+    ptx.asm(text, Int32(barrier), cute.arch.lane_idx(), Int32(cta))
 
 
 class Cursor:

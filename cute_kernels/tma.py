@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
 
-from cutlass import BFloat16, Float8E4M3FN, Float16, Float32, Int16, Int32, Int64
+from cutlass import BFloat16, Float8E4M3FN, Float16, Float32, Int16, Int32, Int64, Uint8
 from cutlass.experimental.cuda import (
     TensorMapL2Promotion,
     TensorMapSwizzle,
@@ -24,9 +24,10 @@ from . import ptx
 from .arguments import Extent
 from .panel import Panel
 from .trace import clamp, when, where
-from .variant import FP8
+from .variant import FP4_PAIR, FP8, FP8_E5M2
 
 DTYPES = {FP8: Float8E4M3FN, "bfloat16": BFloat16, "float16": Float16, "float32": Float32}
+DTYPES |= {FP8_E5M2: Uint8, FP4_PAIR: Uint8}
 _SWIZZLES = {32: TensorMapSwizzle.s32b, 64: TensorMapSwizzle.s64b, 128: TensorMapSwizzle.s128b}
 _SMALL_BOX = 32
 _WINDOW = 2**30
@@ -41,6 +42,21 @@ class Place(NamedTuple):
     group: Any
     end: Any = None  # where a ragged outer dimension ends
     edge: Any = None  # where the route's `overhang` dimension ends
+    half: Any = None  # which half of the columns, on a route that is `one_half`
+
+
+def load_box(descriptor: Any, at: list[Any], to: Any, barrier: Any, mask: Any = None) -> None:
+    """Loads the box at Int32 coordinates `at` into this CTA, or into every CTA of `mask`."""
+    inputs = [Int32(to), descriptor, Int32(barrier), *at]
+    form, tail = "", ""
+    if mask is not None:
+        form, tail = ".multicast::cluster", f", ${len(inputs)}"
+        inputs.append(Int16(mask))
+    text = (
+        f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        f"{form} [$0], [$1, {ptx.operands(3, len(at))}], [$2]{tail};"
+    )
+    ptx.asm(text, *inputs)
 
 
 @dataclass(frozen=True)
@@ -56,6 +72,11 @@ class Route:
     ragged: str | None = None  # "load" or "store", if groups end along the outer dimension
     sharers: int = 1  # CTAs that each fetch a share of the panel and multicast it
     overhang: str | None = None
+    one_half: bool = False  # the whole panel comes from one half of the matrix's columns
+
+    @property
+    def _halved(self) -> bool:
+        return self.panel.halves or self.one_half
 
     @property
     def _outer_halves(self) -> bool:
@@ -90,12 +111,12 @@ class Route:
     def describe(self, address: Any, extent: Extent) -> Any:
         """Encodes the descriptor, on the host."""
         panel = self.panel
-        cols = extent.cols // 2 if panel.halves else extent.cols
+        cols = extent.cols // 2 if self._halved else extent.cols
         inner, outer = panel.inner_outer(extent.rows, cols)
         dimensions = [(_WINDOW if self.ragged else outer, extent.pitch)]
-        if panel.halves:
+        if self._halved:
             dimensions.append(
-                (2, cols * (extent.pitch if self._outer_halves else panel.item_bytes))
+                (2, cols * (panel.item_bytes if panel.storage.row_major else extent.pitch))
             )
         if self.ragged:
             dimensions.append((outer + 1, extent.pitch))
@@ -117,7 +138,7 @@ class Route:
 
     def _boxes(self, place: Place, share: Any) -> Iterator[tuple[Any, list[Any]]]:
         """The shared-memory offset and the coordinates of each box that this CTA moves."""
-        panel, halving = self.panel, int(self.panel.halves)
+        panel, halving = self.panel, int(self._halved)
         corner = list(panel.inner_outer(place.row, place.col >> halving))
         trailing = [_WINDOW if self.ragged == "load" else place.group]
         if self.ragged:
@@ -134,6 +155,8 @@ class Route:
                 axis, size = (1, panel.outer) if self._outer_halves else (0, panel.inner)
                 box.append(box[axis] // (size // 2))
                 box[axis] = box[axis] - box[2] * (size // 2)
+            elif self.one_half:
+                box.append(place.half)
             at = [corner[0] + box[0], corner[1] + box[1], *box[2:], *trailing]
             if self.overhang and not self._skips:
                 axis, edge = int(self._outer_overhang), place.edge >> halving
@@ -147,17 +170,9 @@ class Route:
     ) -> None:
         """Loads this CTA's `share` into every CTA of `mask`."""
         for offset, at in self._boxes(place, share):
-            inputs = [Int32(base + offset), descriptor, Int32(barrier), *at]
-            form, tail = "", ""
-            if self.sharers > 1:
-                form, tail = ".multicast::cluster", f", ${len(inputs)}"
-                inputs.append(Int16(mask))
-            text = (
-                f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                f"{form} [$0], [$1, {ptx.operands(3, len(at))}], [$2]{tail};"
-            )
+            to = base + offset
             with when(at[1] < place.edge) if self._skips else nullcontext():
-                ptx.asm(text, *inputs)
+                load_box(descriptor, at, to, barrier, mask if self.sharers > 1 else None)
 
     def store(self, descriptor: Any, place: Place, base: Any) -> None:
         for offset, at in self._boxes(place, 0):

@@ -6,7 +6,10 @@ from math import gcd
 from typing import Any, Literal, NamedTuple, Protocol
 
 FP8 = "float8_e4m3fn"
+FP8_E5M2 = "float8_e5m2"
+FP4_PAIR = "float4_e2m1fn_x2"  # a kernel counts K in these bytes
 ITEM_BYTES = {FP8: 1, "bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, "int64": 8}
+ITEM_BYTES |= {FP8_E5M2: 1, FP4_PAIR: 1}
 SCALE_DEPTH = 128  # FP8 operands change their fp32 scales at most this often along K
 QUANTIZED_BLOCKS = {"fp8_1x128": 128, "mxfp8": 32}  # what the epilogue can quantize to
 
@@ -30,6 +33,13 @@ class Storage(NamedTuple):
     row_major: bool
 
 
+class BlockScales(NamedTuple):
+    """The one-byte scales of both operands, which Blackwell's tensor cores apply themselves."""
+
+    encoding: str  # "e8m0" or "e4m3"
+    values: int  # how many share a scale
+
+
 @dataclass(frozen=True)
 class Variant:
     """One kernel. A tensor's field is None where the kernel lacks it; vectors give a dtype."""
@@ -44,6 +54,7 @@ class Variant:
     cluster_m: int = 1
     cluster_n: int = 1
     pingpong: bool = False
+    mma_ctas: int = 1  # neighbours along M that make one MMA, each holding a share of b's columns
     epilogue: Literal["linear", "act", "dact"] = "linear"
     grouping: Literal["batch", "cu_seqlens_m", "cu_seqlens_k", "masked_m"] = "batch"
     gate_interleave: int | None = None
@@ -59,6 +70,8 @@ class Variant:
     signals: bool = False
     # With FP8 operands: b has a scale per 128 columns, per column, or per column for all of K.
     b_scales: Literal["block", "column", "fixed"] | None = None
+    block_scales: BlockScales | None = None
+    line_scales: bool = False  # Blackwell's FP8: an fp32 scale per row of a and per column of b
     quantize_to: str | None = None  # of postact, or of out in "dact"
 
     @property

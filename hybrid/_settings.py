@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from types import ModuleType
 
-BACKENDS = ("cute_sm90", "triton", "torch")  # best first
+BACKENDS = ("cute_sm90", "cute_sm100", "triton", "torch")  # best first
 
 _scoped: ContextVar[str | None] = ContextVar("hybrid_backend", default=None)
 # The dict behind os.environ. Every call reads it, and os.environ.get takes a microsecond to miss.

@@ -9,7 +9,8 @@ class GemmConfig:
     """How a GEMM runs. The backend's heuristic fills in every field that is left as None.
 
     Attributes:
-        tile_m, tile_n: the output tile of one CTA.
+        tile_m, tile_n: the output tile of one CTA. On Blackwell, a tile_m of 256 is shared by two
+            CTAs that make one MMA.
         tile_k: the depth of one pipeline stage.
         cluster_m, cluster_n: CTAs per cluster along M and N, which share loads by multicast.
         pingpong: whether two warpgroups take alternate tiles, or else split each tile's rows.

@@ -12,6 +12,7 @@ from typing import cast
 
 import torch
 
+from . import _selftest_record
 from ._settings import BACKENDS, forced_backend
 from .backends import Backend
 from .config import GemmConfig
@@ -20,6 +21,7 @@ from .problem import Grouping, Problem
 
 # Losing the tuned kernel is worth a warning from this many multiply-adds.
 _LARGE = 1024**3
+_TUNED = {(9, 0): "cute_sm90", (10, 0): "cute_sm100", (10, 3): "cute_sm100"}
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,23 @@ def adapter(name: str) -> Backend:
     return cast(Backend, import_module(f"{__package__}.backends.{name}"))
 
 
+def _tuned(device: Device) -> str | None:
+    """The CuTe backend that is written for `device`."""
+    return _TUNED.get(device.capability) if device.kind == "cuda" else None
+
+
+def _considered(device: Device, forced: str | None) -> list[str]:
+    """The backends worth a mention, best first. No GPU has a use for both CuTe backends."""
+    other = "cute_sm90" if _tuned(device) == "cute_sm100" else "cute_sm100"
+    return [name for name in BACKENDS if name != other or name == forced]
+
+
+def _unproven(name: str, device: Device, forced: str | None) -> str | None:
+    if name != "cute_sm100" or forced or _selftest_record.passed(device):
+        return None
+    return "it is switched on once `python -m hybrid selftest` has passed on this machine"
+
+
 def unavailable(name: str, device: Device, forced: str | None) -> str | None:
     if device.kind == "cpu" and name != "torch" and name != forced:
         return "the tensors are not on a GPU"
@@ -82,11 +101,15 @@ def decide(
     if problem.grouping is not Grouping.BATCH or problem.groups != 1:
         what += f" ({problem.grouping.value}, {problem.groups} groups)"
     declined = {}
-    for name in BACKENDS:
+    for name in _considered(device, forced):
         if forced not in (None, name):
             declined[name] = f"{forced} is forced"
             continue
-        reason = unavailable(name, device, forced) or adapter(name).decline(problem, device, wanted)
+        reason = (
+            unavailable(name, device, forced)
+            or adapter(name).decline(problem, device, wanted)
+            or _unproven(name, device, forced)
+        )
         if reason is None:
             config = adapter(name).configure(problem, device, wanted)
             return Decision(what, name, config, declined, problem)
@@ -99,11 +122,10 @@ def decide(
 
 def warn_if_slow(decision: Decision, problem: Problem, device: Device) -> None:
     """Warns, once for each reason, that a large problem has lost the GPU's tuned kernel."""
-    reason = decision.declined.get("cute_sm90")
+    tuned = _tuned(device)
+    reason = tuned and decision.declined.get(tuned)
     # Triton is fp32's own path, so there is nothing to lose.
     if reason is None or problem.a.dtype is torch.float32:
-        return
-    if (device.kind, device.capability) != ("cuda", (9, 0)):
         return
     batch = problem.groups if problem.grouping in (Grouping.BATCH, Grouping.MASKED) else 1
     # Reasons quote sizes, which must not make one cause warn again for every token count.
@@ -111,7 +133,7 @@ def warn_if_slow(decision: Decision, problem: Problem, device: Device) -> None:
     if batch * problem.m * problem.n * problem.k >= _LARGE and cause not in _warned:
         _warned.add(cause)
         warnings.warn(
-            f"hybrid: {decision.what} runs on {decision.backend}, not on the faster cute_sm90: "
+            f"hybrid: {decision.what} runs on {decision.backend}, not on {tuned}: "
             f"{reason}. Pass backend={decision.backend!r} if that is intended.",
             stacklevel=_stacklevel_of_user(),
         )
@@ -134,7 +156,7 @@ def light_backend(device: torch.device, backend: str | None) -> str:
     if forced and not on_gpu and (reason := adapter(forced).unavailable(describe(device))):
         raise ValueError(f"backend {forced!r} is forced, but cannot run on {device}: {reason}")
     if (decisions := recording.get()) is not None:
-        declined = {"cute_sm90": "light ops are Triton kernels"}
+        declined = {_considered(describe(device), None)[0]: "light ops are Triton kernels"}
         if name == "torch":
             declined["triton"] = "torch is forced" if forced else "the tensors are not on a GPU"
         decisions.append(Decision("light op", name, None, declined))

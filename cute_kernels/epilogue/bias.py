@@ -7,29 +7,29 @@ from ..arguments import Arguments
 from ..columns import product_column
 from ..schedulers.queue import Tile
 from ..trace import when
-from ..variant import Variant
-from .buffers import TEAM_THREADS, Buffers
+from .buffers import Buffers
 from .part import Team, product_spans
 from .vectors import load_item
 
 
-def fetch(variant: Variant, team: Team, arguments: Arguments, tile: Tile) -> list[Any]:
-    """The bias of accumulator columns thread, thread + 128, ..."""
+def fetch(buffers: Buffers, team: Team, arguments: Arguments, tile: Tile) -> list[Any]:
+    """The bias of accumulator columns thread, thread + the team's size, ..."""
+    variant = buffers.variant
     if not variant.bias:
         return []
     steps, values = arguments.geometry.bias, []
-    for first in range(0, variant.tile_n, TEAM_THREADS):
+    for first in range(0, variant.tile_n, buffers.threads):
         column, exists = product_column(variant, arguments.geometry.n, tile.n, team.thread + first)
         address = arguments.at.bias + steps.group * tile.group + steps.item * column
         values.append(load_item(address, variant.bias, exists))
     return values
 
 
-def share(variant: Variant, team: Team, values: list[Any]) -> None:
+def share(buffers: Buffers, team: Team, values: list[Any]) -> None:
     # The barrier of the previous part's last step came after its last read of the buffer.
     for i, value in enumerate(values):
-        column = team.thread + i * TEAM_THREADS
-        with when(column < variant.tile_n):
+        column = team.thread + i * buffers.threads
+        with when(column < buffers.variant.tile_n):
             ptx.store_shared(team.bias + 4 * column, [ptx.as_word(value)], 4)
     team.staging.sync()
 

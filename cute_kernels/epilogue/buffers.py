@@ -25,6 +25,7 @@ class Buffers:
     cols: int
     input_slots: int
     output_slots: int
+    threads: int = TEAM_THREADS
 
     def _preact_panel(self, storage: Storage | None) -> Panel | None:
         width = self.cols * (2 if self.variant.activation.gated else 1)

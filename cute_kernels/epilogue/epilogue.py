@@ -61,7 +61,7 @@ class Epilogue:
             alpha = vectors.load_factor(at.alpha, geometry.alpha.group, tile.group, arguments.alpha)
             beta = vectors.load_factor(at.beta, geometry.beta.group, tile.group, arguments.beta)
         row_scales = self._load_row_scales(tile, row, rows)
-        biases = bias.fetch(variant, self._team, arguments, tile)
+        biases = bias.fetch(self._buffers, self._team, arguments, tile)
         part = Part(self._buffers, tile, row, rows, alpha, beta, row_scales, biases)
         for step in range(self._buffers.input_slots):
             self._request(part, step)
@@ -70,7 +70,7 @@ class Epilogue:
     def finish(self, part: Part, accumulator: ReadAccumulator) -> None:
         variant, team, arguments = self._variant, self._team, self._arguments
         if variant.bias:
-            bias.share(variant, team, part.bias)
+            bias.share(self._buffers, team, part.bias)
         largest = Var(0.0, Float32)
         for block in range(team.blocks):
             with when(part.has_rows(block)):

@@ -16,7 +16,7 @@ from .staging import Staging
 
 @dataclass(frozen=True)
 class Team:
-    """The 128 threads that run one `Epilogue`."""
+    """The threads that run one `Epilogue`."""
 
     thread: Any
     blocks: int  # blocks of rows in its part

@@ -13,7 +13,7 @@ from cutlass import cute
 from ..ring import Cursor, barrier_at
 from ..tma import Place, Route
 from ..trace import one_lane, when
-from .buffers import TEAM_THREADS, Buffers
+from .buffers import Buffers
 
 
 def epilogue_routes(buffers: Buffers) -> tuple[Route | None, Route | None, Route | None]:
@@ -37,7 +37,7 @@ class Staging:
         self._written = Cursor(buffers.output_slots)
 
     def sync(self) -> None:
-        cute.arch.barrier(barrier_id=1 + self._team, number_of_threads=TEAM_THREADS)
+        cute.arch.barrier(barrier_id=1 + self._team, number_of_threads=self._buffers.threads)
 
     @contextmanager
     def leader(self) -> Iterator[None]:

@@ -18,7 +18,7 @@ from ..cute_kernels.variant import Variant
 from ..device import Device
 from ..problem import Epilogue, Grouping, Matrix, Operands, Problem, Scales, Vector
 from . import Launch
-from .cute_problem import configured, features, most_tiles, pitch, storage_of
+from .cute_problem import most_tiles, pitch, storage_of
 from .schedule import plan_schedule
 from .triton import plan_finish
 
@@ -162,8 +162,9 @@ def _plan_split(
     return launch
 
 
-def plan(problem: Problem, device: Device, config: GemmConfig, arch: str) -> Launch:
-    variant = configured(features(problem), config)
+def plan(
+    problem: Problem, variant: Variant, config: GemmConfig, device: Device, arch: str
+) -> Launch:
     if variant.split_k:
         return _plan_split(problem, variant, config, device, arch)
     multiply = _plan_kernel(problem, variant, config, device, arch)

@@ -1,6 +1,8 @@
 """A `Problem` in the CuTe kernels' terms, and what TMA cannot address. No DSL import."""
 
 from dataclasses import replace
+from functools import cache
+from importlib import import_module
 from typing import Literal
 
 import torch
@@ -18,6 +20,15 @@ _MAX_EXTENT = 2**31 - 2**12  # coordinates are Int32, and a cluster's tile may o
 _MAX_PITCH = 2**32
 _MAX_GATHERED_BYTES = 2**35
 _MAX_GROUP_PITCH = 2**40
+
+
+@cache
+def toolchain_flaw() -> str | None:
+    try:
+        import_module(f"{__package__}.cute_plan")
+    except Exception as error:  # a broken installation can raise anything
+        return f"the CuTe DSL cannot be imported ({type(error).__name__}: {error})"
+    return None
 
 
 def _name(tensor: Matrix | Vector | None) -> str | None:
@@ -130,8 +141,13 @@ def _b_scales(problem: Problem) -> Literal["block", "column", "fixed"] | None:
 
 
 def flaw(problem: Problem) -> str | None:
-    """Why no CuTe kernel can run `problem`, or None."""
-    if reason := _operand_flaw(problem) or _quantize_flaw(problem):
+    """Why the Hopper kernel cannot run `problem`, or None."""
+    return _operand_flaw(problem) or layout_flaw(problem)
+
+
+def layout_flaw(problem: Problem) -> str | None:
+    """Why no CuTe kernel can run `problem`, whatever its tensor cores multiply, or None."""
+    if reason := _quantize_flaw(problem):
         return reason
     if 0 in (problem.m, problem.n, problem.k):
         return "the problem has a size of 0"
@@ -198,6 +214,8 @@ def _partial_products(variant: Variant) -> Variant:
         activation=ACTIVATIONS[None],
         split_k=True,
         b_scales=variant.b_scales,
+        block_scales=variant.block_scales,
+        line_scales=variant.line_scales,
     )
 
 

@@ -68,7 +68,7 @@ def gemm(
         masked_m: (G,). Only the first ``masked_m[g]`` rows of batch g are computed.
         group_order: (G,). The order in which groups are started.
         signals: (G,), zeroed, with masked_m. Entry g reaches `sm_count` once group g is written.
-        backend: forces "cute_sm90", "triton" or "torch".
+        backend: forces "cute_sm90", "cute_sm100", "triton" or "torch".
         sm_count: how many SMs to use; by default all.
         config: overrides the heuristic's choices.
     """

@@ -62,7 +62,8 @@ def test_each_gpu_gets_its_best_backend(gpu, pretend, launches):
     assert not launches
     for step in steps:
         assert step.backend == expected, step
-        assert list(step.declined) == ([] if gpu == "sm_90" else ["cute_sm90"])
+        tuned = "cute_sm100" if gpu == "sm_100" else "cute_sm90"
+        assert list(step.declined) == ([] if gpu == "sm_90" else [tuned])
         assert step.config.tile_m and step.config.tile_n
     every_kind_of_gemm()
     assert [backend for backend, _ in launches] == [expected] * 8

@@ -1,0 +1,1 @@
+"""The Blackwell kernel: warp roles, tcgen05 issue, and tensor memory."""

@@ -1,0 +1,144 @@
+"""How a variant spends a Blackwell SM's shared and tensor memory. No DSL import."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from ..epilogue.buffers import Buffers
+from ..panel import ALIGNMENT, operand_panels
+from ..variant import FP4_PAIR, ITEM_BYTES, Variant
+
+SHARED_MEMORY = 227 * 1024
+TENSOR_COLUMNS = 512  # of 128 lanes by 32 bits
+CTA_ROWS = 128  # one per lane of tensor memory
+WARP_ROWS = 32  # the lanes that one warp can reach
+EPILOGUE_WARPS = CTA_ROWS // WARP_ROWS
+STAGE_DEPTH = 128  # bytes along K
+MMA_DEPTH = 32
+MAX_STAGES = 12
+CONTROL_BYTES = 512  # barriers, the tile queue and the address of tensor memory
+
+# An atom is four scales for each of 128 rows. A strip is all the atoms of those rows.
+ATOM_ROWS, ATOM_BYTES, ATOM_COLUMNS = 128, 512, 4
+
+
+def scale_atoms(variant: Variant) -> int:
+    """How many atoms deep a stage is. That is also how many scales deep one MMA is."""
+    if not variant.block_scales:
+        return 0
+    return MMA_DEPTH * (2 if variant.a.dtype == FP4_PAIR else 1) // variant.block_scales.values
+
+
+def stage_atoms(variant: Variant) -> int:
+    """The atoms of a's one strip and of b's. Both CTAs of a pair hold all of b's."""
+    return scale_atoms(variant) * (1 + variant.tile_n // ATOM_ROWS)
+
+
+@dataclass(frozen=True)
+class TensorMemory:
+    """Two accumulators, side by side, and the scales of one stage."""
+
+    accumulator: int  # in columns, like the rest
+    scales: int
+
+    @staticmethod
+    def of(variant: Variant) -> "TensorMemory":
+        return TensorMemory(variant.tile_n, stage_atoms(variant) * ATOM_COLUMNS)
+
+    @property
+    def crowded(self) -> bool:
+        """Whether scales have no room of their own, and borrow the other accumulator's start."""
+        return 2 * self.accumulator + self.scales > TENSOR_COLUMNS
+
+    @property
+    def allocated(self) -> int:
+        used = 2 * self.accumulator + (0 if self.crowded else self.scales)
+        return 1 << (used - 1).bit_length()
+
+
+@dataclass(frozen=True)
+class Resources:
+    """Shared memory holds the stages, their scales, each warp's slots and bias, and control."""
+
+    stages: int
+    stage_bytes: int
+    buffers: Buffers
+
+    @property
+    def slots_at(self) -> int:
+        return self.stages * self.stage_bytes + -self.stages * self.stage_bytes % ALIGNMENT
+
+    @property
+    def bias_at(self) -> int:
+        return self.slots_at + EPILOGUE_WARPS * self.buffers.bytes
+
+    @property
+    def control_at(self) -> int:
+        return self.bias_at + EPILOGUE_WARPS * self.buffers.bias_bytes
+
+    @property
+    def bytes(self) -> int:
+        return self.control_at + CONTROL_BYTES
+
+
+def _step_widths(variant: Variant) -> list[int]:
+    """A thread holds a whole row of a step, so only the lightest epilogue has room for 64."""
+    light = variant.epilogue == "linear" and not (variant.c or variant.symmetric)
+    return [64, 32] if light else [32]
+
+
+@cache
+def allot(variant: Variant) -> Resources | None:
+    """The best use of shared memory, or None if two stages do not fit."""
+    operands = sum(panel.bytes for panel in operand_panels(variant))
+    options = (
+        Resources(stages, operands + stage_atoms(variant) * ATOM_BYTES, buffers)
+        for cols in _step_widths(variant)
+        for inputs in ((1, 2, 3) if variant.c else (0,))
+        for outputs in (1, 2)
+        for buffers in [Buffers(variant, WARP_ROWS, cols, inputs, outputs, threads=32)]
+        for stages in range(2, MAX_STAGES + 1)
+    )
+
+    def merit(option: Resources) -> tuple[int, ...]:
+        stages, buffers = option.stages, option.buffers
+        inputs, outputs = buffers.input_slots, buffers.output_slots
+        return min(stages, 3), min(inputs, 2), min(stages, 4), outputs, stages, inputs, buffers.cols
+
+    return max((o for o in options if o.bytes <= SHARED_MEMORY), key=merit, default=None)
+
+
+def _tile_flaw(variant: Variant) -> str | None:
+    if variant.pingpong:
+        return "pingpong is for Hopper: here two accumulators always take turns"
+    if variant.tile_m != CTA_ROWS:
+        return "tile_m must be 128, or 256 for a two-CTA MMA"
+    if variant.tile_n not in (64, 128, 192, 256):
+        return "tile_n must be 64, 128, 192 or 256"
+    if variant.tile_k * ITEM_BYTES[variant.a.dtype] != STAGE_DEPTH:
+        return f"tile_k must be {STAGE_DEPTH} bytes deep"
+    if variant.block_scales and variant.tile_n % ATOM_ROWS:
+        return "tile_n must be 128 or 256 with block scales"
+    if variant.block_scales and variant.gate_halves and variant.tile_cols % ATOM_ROWS:
+        return "tile_n must be 256 with block scales where gate and up are halves"
+    return None
+
+
+def _cluster_flaw(variant: Variant) -> str | None:
+    sides = (variant.cluster_m, variant.cluster_n)
+    if any(side not in (1, 2, 4, 8) for side in sides) or variant.cluster_size > 16:
+        return "the sides of a cluster must be 1, 2, 4 or 8, with at most 16 CTAs in all"
+    if variant.block_scales and max(sides) > 4:
+        return "scales are multicast to at most 4 CTAs, so no side of a cluster may be longer"
+    if variant.cluster_m % variant.mma_ctas:
+        return "a 256-row MMA takes two CTAs, so cluster_m must be even"
+    if variant.a_idx and variant.cluster_n > 1:
+        return "cluster_n must be 1 with a_idx, since a gather cannot be multicast"
+    if variant.symmetric and CTA_ROWS * sides[0] != variant.tile_n * sides[1]:
+        return "a symmetric product needs each cluster to cover a square"
+    return None
+
+
+def flaw(variant: Variant) -> str | None:
+    """Why no kernel can be built with this tile and cluster, or None."""
+    reason = _tile_flaw(variant) or _cluster_flaw(variant)
+    return reason or (None if allot(variant) else "two stages do not fit in shared memory")

@@ -1,0 +1,94 @@
+"""Ranks the Blackwell configs. Its model counts work and traffic, and is fitted to no timing."""
+
+from dataclasses import replace
+from functools import lru_cache
+from itertools import product
+
+from ..config import GemmConfig
+from ..cute_kernels.sm100 import resources
+from ..cute_kernels.variant import FP4_PAIR, ITEM_BYTES, BlockScales, Variant
+from ..problem import Grouping, Problem
+from .cute_problem import TILE_KNOBS, configured, features, most_tiles, split_flaw
+from .cute_schedule import schedule_flaw, scheduled
+
+DEFAULTS = [
+    GemmConfig(tile_m=m, tile_n=n, cluster_m=m // resources.CTA_ROWS, cluster_n=1, pingpong=False)
+    for m, n in ((256, 256), (256, 128), (128, 256), (128, 128), (128, 64))
+]
+_SPLITS = (1, 2, 4, 8)
+
+
+def _values_per_item(needed: Variant) -> int:
+    return 2 if needed.a.dtype == FP4_PAIR else 1
+
+
+def _needed(problem: Problem) -> Variant:
+    format = problem.b_scales.format if problem.b_scales else None
+    scales = BlockScales(format.scale.name, format.block_k) if format and format.block_k else None
+    lines = bool(format and not scales)
+    return replace(features(problem), b_scales=None, block_scales=scales, line_scales=lines)
+
+
+def _configured(needed: Variant, config: GemmConfig) -> Variant:
+    variant = configured(needed, config)
+    ctas = 2 if variant.tile_m == 2 * resources.CTA_ROWS else 1
+    tile_k = variant.tile_k // _values_per_item(needed)
+    return replace(variant, tile_m=variant.tile_m // ctas, tile_k=tile_k, mma_ctas=ctas)
+
+
+def variant(problem: Problem, config: GemmConfig) -> Variant:
+    """The kernel for a lowered `problem` and a complete `config`."""
+    return _configured(_needed(problem), config)
+
+
+@lru_cache(maxsize=4096)
+def _buildable(
+    needed: Variant, wanted: GemmConfig, splittable: bool, sm_limit: int
+) -> tuple[dict[GemmConfig, Variant], str | None]:
+    """The configs that agree with `wanted`, and why the nearest of the others cannot be built."""
+    depth = resources.STAGE_DEPTH // ITEM_BYTES[needed.a.dtype] * _values_per_item(needed)
+    knobs = {knob: getattr(wanted, knob) for knob in TILE_KNOBS}
+    fixed = {"tile_k": depth} | {knob: value for knob, value in knobs.items() if value is not None}
+    splits = (wanted.split_k,) if wanted.split_k else _SPLITS if splittable else (1,)
+    nearest_first = sorted(DEFAULTS, key=lambda default: default.tile_m != wanted.tile_m)
+    configs = (replace(c, **fixed, split_k=split) for c, split in product(nearest_first, splits))
+    kernels = {config: _configured(needed, config) for config in configs}
+    crowded = "a cluster has more CTAs than sm_count"
+    flaws = {
+        config: resources.flaw(kernel) or (crowded if kernel.cluster_size > sm_limit else None)
+        for config, kernel in kernels.items()
+    }
+    good = {config: kernel for config, kernel in kernels.items() if not flaws[config]}
+    return good, None if good else next(iter(flaws.values()))
+
+
+def _options(problem: Problem, wanted: GemmConfig) -> tuple[dict[GemmConfig, Variant], str | None]:
+    splittable = split_flaw(problem) is None
+    return _buildable(_needed(problem), wanted, splittable, min(problem.sm_count, 16))
+
+
+def flaw(problem: Problem, wanted: GemmConfig) -> str | None:
+    """Why no config agrees with `wanted`, or None."""
+    return schedule_flaw(problem, wanted) or _options(problem, wanted)[1]
+
+
+def _cycles(problem: Problem, kernel: Variant, split_k: int) -> float:
+    tiles = most_tiles(problem, kernel.tile_m * kernel.cluster_m, kernel.tile_n * kernel.cluster_n)
+    tiles = tiles // 2 + 1 if problem.symmetric else tiles
+    rounds = -(-tiles * split_k // (problem.sm_count // kernel.cluster_size))
+    depth = problem.k / (problem.groups if problem.grouping is Grouping.VARLEN_K else split_k)
+    # A stage takes the tensor cores 2 cycles per column, and L2 delivers about 48 bytes a cycle.
+    lines = kernel.tile_m / kernel.cluster_n + kernel.tile_n / kernel.cluster_m
+    stage = max(2 * kernel.tile_n, lines * resources.STAGE_DEPTH / 48)
+    mainloop = stage * depth / kernel.tile_k
+    epilogue = 8 * kernel.tile_n * (1 + bool(kernel.c) + bool(kernel.postact))
+    partials = 8 * split_k * problem.groups * problem.m * problem.n  # bytes, written and read
+    reduction = 8000 + partials / (24 * problem.sm_count) if split_k > 1 else 0
+    return rounds * max(mainloop, epilogue) + min(mainloop, epilogue) + reduction
+
+
+def ranked(problem: Problem, wanted: GemmConfig) -> list[GemmConfig]:
+    """Every complete config that agrees with `wanted`, least modelled time first."""
+    kernels, _ = _options(problem, wanted)
+    order = sorted(kernels, key=lambda c: _cycles(problem, kernels[c], c.split_k or 1))
+    return [scheduled(problem, kernels[config], config, wanted) for config in order]

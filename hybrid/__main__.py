@@ -1,10 +1,15 @@
-"""The command line: ``python -m hybrid info`` and ``python -m hybrid demo``."""
+"""The command line: ``python -m hybrid info``, ``demo``, ``selftest`` and ``compile``."""
 
 import argparse
+import os
+from dataclasses import fields
+from pathlib import Path
 
 import torch
 
-from ._cli import demo, info
+from ._cli import compile, demo, info, selftest
+from ._rehearsal import TARGETS
+from .activations import ACTIVATIONS
 
 
 def _positive(text: str) -> int:
@@ -13,20 +18,74 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m hybrid")
-    commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("info", help="show the GPU, the versions and each op's backend")
-    commands.add_parser(
-        "demo", help="run a Llama-3-8B MLP forward and backward, beside PyTorch"
-    ).add_argument("--tokens", type=_positive, help="default: 8192, or 256 with no GPU")
-    arguments = parser.parse_args()
+def _size(text: str) -> compile.Size:
+    numbers = [_positive(number) for number in text.split(",")]
+    if len(numbers) not in (3, 5):
+        raise argparse.ArgumentTypeError(f"{text} has {len(numbers)} numbers; expected 3 or 5")
+    return compile.Size(*numbers)
 
+
+def _add_compile_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--arch", choices=TARGETS, required=True)
+    parser.add_argument("--ptx-dir", type=Path, help="also write each kernel's PTX here")
+    parser.add_argument(
+        "--jobs", type=_positive, default=len(os.sched_getaffinity(0)), help="default: all cores"
+    )
+    for option, choices, default in (
+        ("--ops", compile.OPS, compile.OPS),
+        ("--passes", compile.PASSES, compile.PASSES),
+        ("--dtypes", ("bfloat16", "float16"), ("bfloat16",)),
+        ("--activations", [name for name in ACTIVATIONS if name], ("swiglu",)),
+    ):
+        parser.add_argument(
+            option,
+            nargs="+",
+            choices=choices,
+            default=default,
+            help=f"default: {' '.join(default)}",
+        )
+    parser.add_argument("--bias", action="store_true", help="for layers that have biases")
+    parser.add_argument(
+        "--sizes",
+        nargs="+",
+        type=_size,
+        metavar="TOKENS,HIDDEN,INTERMEDIATE[,EXPERTS,TOP_K]",
+        help="only the kernels chosen at these sizes; default: those for any size",
+    )
+    parser.add_argument(
+        "--sm-count", type=_positive, help="of the GPU, which --sizes needs; default: 132 or 148"
+    )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m hybrid")
+    command = parser.add_subparsers(dest="command", required=True).add_parser
+    command("info", help="show the GPU, the versions and each op's backend")
+    command("demo", help="run a Llama-3-8B MLP forward and backward, beside PyTorch").add_argument(
+        "--tokens", type=_positive, help="default: 8192, or 256 with no GPU"
+    )
+    test = command("selftest", help="check each kernel family on this GPU, and record a pass")
+    test.add_argument("--families", nargs="+", choices=selftest.FAMILIES, help="default: all")
+    test.add_argument("--timeout", type=_positive, default=180, help="seconds for each family")
+    _add_compile_options(command("compile", help="fill the kernel cache; needs no GPU"))
+    return parser
+
+
+def main() -> None:
+    given = _parser().parse_args()
+    if given.command == "compile":
+        layers = {field.name: getattr(given, field.name) for field in fields(compile.Workload)}
+        compile.run(
+            given.arch, compile.Workload(**layers), given.sm_count, given.jobs, given.ptx_dir
+        )
+        return
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    if arguments.command == "info":
+    if given.command == "info":
         info.run(device)
+    elif given.command == "demo":
+        demo.run(device, given.tokens)
     else:
-        demo.run(device, arguments.tokens)
+        selftest.run(device, given.families, given.timeout)
 
 
 if __name__ == "__main__":

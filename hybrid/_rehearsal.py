@@ -20,6 +20,9 @@ class Target(NamedTuple):
     backend: str
     device: Device
 
+    def with_sms(self, count: int | None) -> "Target":
+        return self._replace(device=replace(self.device, sm_count=count or self.device.sm_count))
+
 
 _SHARED_MEMORY = 227 << 10
 TARGETS = {

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import explain, ops
 from ..device import describe
+from .accuracy import worst_row_error
 
 _RESULTS = ("output", "grad x", "grad w1", "grad w2")
 _ROUNDS, _STEPS_PER_ROUND = 7, 3
@@ -51,7 +52,7 @@ def run(device: torch.device, tokens: int | None) -> None:
     contenders = {"hybrid": hybrid_step, "PyTorch eager": pytorch_step}
     exact = pytorch_step(*(t.float() for t in inputs))
     errors = {
-        name: [_worst_row_error(*pair) for pair in zip(step(*inputs), exact, strict=True)]
+        name: [worst_row_error(*pair) for pair in zip(step(*inputs), exact, strict=True)]
         for name, step in contenders.items()
     }
     del exact
@@ -69,10 +70,6 @@ def run(device: torch.device, tokens: int | None) -> None:
     ]
     print(f"\nTime for one step, median of {_ROUNDS} alternating rounds:")
     print(tabulate(rows, headers=("", "ms", "TFLOP/s", "speed-up"), floatfmt=".2f"))
-
-
-def _worst_row_error(got: Tensor, exact: Tensor) -> float:
-    return ((got - exact).norm(dim=-1) / exact.norm(dim=-1)).max().item()
 
 
 def _median_seconds(steps: list[Callable[[], object]], device: torch.device) -> list[float]:

@@ -3,7 +3,6 @@
 import platform
 from collections.abc import Callable
 from functools import partial
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import torch
@@ -11,15 +10,21 @@ from tabulate import tabulate
 from torch._subclasses import FakeTensorMode
 
 from .. import explain, ops
+from .._records import versions
+from .._selftest_record import passed
 from ..device import describe
 
-_PACKAGES = ("hybrid-kernels", "torch", "triton", "nvidia-cutlass-dsl", "apache-tvm-ffi")
+
+def machine(device: torch.device) -> str:
+    facts = {"device": _describe(device), "python": platform.python_version(), **versions()}
+    return tabulate(facts.items(), tablefmt="plain", disable_numparse=True)
 
 
 def run(device: torch.device) -> None:
-    facts = [("device", _describe(device)), ("python", platform.python_version())]
-    facts += [(package, _version(package)) for package in _PACKAGES]
-    print(tabulate(facts, tablefmt="plain", disable_numparse=True))
+    print(machine(device))
+    if device.type == "cuda":
+        status = "has passed" if passed(describe(device)) else "has no recorded pass"
+        print(f"`python -m hybrid selftest` {status} on this GPU with these versions.")
 
     rows = []
     for name, call in _typical_calls(device).items():
@@ -40,13 +45,6 @@ def _describe(device: torch.device) -> str:
     if gpu.kind == "cpu":
         return "CPU (no GPU found)"
     return "{}, compute capability {}.{}, {} SMs".format(gpu.name, *gpu.capability, gpu.sm_count)
-
-
-def _version(package: str) -> str:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return "not installed"
 
 
 def _typical_calls(device: torch.device) -> dict[str, Callable[[], Any]]:

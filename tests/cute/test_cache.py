@@ -1,4 +1,4 @@
-"""The disk cache survives many processes, a killed writer, damage, read-only folders and upgrades."""
+"""The disk cache survives crowds, a killed writer, damage, read-only folders and upgrades."""
 
 import multiprocessing
 import shutil

@@ -1,0 +1,129 @@
+"""``python -m hybrid selftest``: each kernel family on this machine's GPU, against float64.
+
+Each family runs in a process of its own, since a bad kernel may hang or poison its CUDA context.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from tabulate import tabulate
+from tqdm import tqdm
+
+from .. import GemmConfig, dispatch, explain
+from .._rehearsal import TARGETS
+from .._selftest_record import forget_pass, record_pass
+from ..device import Device, describe
+from .accuracy import worst_row_error
+from .info import machine
+from .selftest_families import FAMILIES, QUANTIZED, Trial
+
+_FEW_SMS = 8  # so that each CTA runs several tiles
+_GPU_BYTES_PER_PROCESS = 2 << 30
+
+
+class Outcome(NamedTuple):
+    result: str  # "pass", "declined" or "FAIL"
+    error: float | None = None  # of the result that came nearest to its bound
+    bound: float | None = None
+    detail: str = ""
+
+
+def tuned_backend(device: Device) -> str:
+    for backend, gpu in TARGETS.values():
+        if (gpu.kind, gpu.capability) == (device.kind, device.capability):
+            return backend
+    return "torch" if device.kind == "cpu" else "triton"
+
+
+def run(device: torch.device, families: Sequence[str] | None, timeout: int) -> None:
+    gpu = describe(device)
+    backend, names = tuned_backend(gpu), families or list(FAMILIES)
+    workers = len(os.sched_getaffinity(0))
+    if gpu.kind == "cpu":
+        print("No GPU found: testing the CPU backend, which says nothing of the kernels.")
+    else:
+        workers = min(workers, torch.cuda.mem_get_info(device)[0] // _GPU_BYTES_PER_PROCESS or 1)
+    with ThreadPoolExecutor(workers) as pool:
+        running = pool.map(partial(_isolated, backend, device, timeout), names)
+        outcomes = list(tqdm(running, desc=f"testing {backend}", total=len(names), leave=False))
+
+    rows = [(name, backend, *outcome) for name, outcome in zip(names, outcomes, strict=True)]
+    table = tabulate(rows, headers=("family", "backend", *Outcome._fields), floatfmt=".1e")
+    report = f"{machine(device)}\n\n{table}\n"
+    print(report)
+    if failures := sum(outcome.result == "FAIL" for outcome in outcomes):
+        forget_pass(gpu)
+        raise SystemExit(f"{failures} of {len(names)} failed. Please report the text above.")
+    if set(names) != set(FAMILIES) or gpu.kind == "cpu":
+        print("Passed. Only a run of every family on a GPU is recorded.")
+        return
+    record_pass(gpu, report)
+    print(f"Passed, and recorded for {gpu.name} with these versions.")
+
+
+def _isolated(backend: str, device: torch.device, timeout: int, family: str) -> Outcome:
+    try:
+        child = subprocess.run(
+            [sys.executable, "-m", __name__, family, backend, str(device)],
+            env=os.environ | {"OMP_NUM_THREADS": "1", "HYBRID_BACKEND": ""},
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+    except subprocess.TimeoutExpired:
+        return Outcome("FAIL", detail=f"no answer in {timeout} s")
+    if child.returncode:
+        last_words = child.stderr.strip().rpartition("\n")[2][:200]
+        return Outcome("FAIL", detail=f"exit status {child.returncode}: {last_words}")
+    return Outcome(*json.loads(child.stdout.splitlines()[-1]))
+
+
+def _runs(trial: Trial, backend: str, gpu: Device) -> list[tuple[GemmConfig, int]]:
+    """(config, sm_count): the heuristic's choice, then its smallest and its largest tile."""
+    plan = explain(trial.call, backend=backend, sm_count=gpu.sm_count)
+    problem = next(step.problem for step in plan.steps if step.problem)
+    configs = dispatch.adapter(backend).candidates(problem, gpu, GemmConfig())
+    unsplit = [config for config in configs if config.split_k in (None, 1)]
+    unsplit.sort(key=lambda c: (c.tile_m, c.tile_n, c.cluster_m, c.cluster_n))
+    few = min(_FEW_SMS, gpu.sm_count)
+    return list(dict.fromkeys([(configs[0], gpu.sm_count), (unsplit[0], few), (unsplit[-1], few)]))
+
+
+def check(family: str, backend: str, device: torch.device) -> Outcome:
+    """Every result may be twice as far from float64 as PyTorch's own is."""
+    torch.manual_seed(0)
+    with device:
+        trial = FAMILIES[family]()
+        exact, own = trial.expect(torch.float64), trial.expect(torch.bfloat16)
+    bounds = [2 * worst_row_error(*pair) for pair in zip(own, exact, strict=True)]
+    try:
+        runs = _runs(trial, backend, describe(device))
+    except ValueError as refusal:
+        return Outcome("declined" if family in QUANTIZED else "FAIL", detail=str(refusal))
+
+    measured, tiles = [], []
+    for config, sm_count in runs:
+        results = trial.call(backend=backend, config=config, sm_count=sm_count)
+        for i, (got, expected, bound) in enumerate(zip(results, exact, bounds, strict=True)):
+            error = worst_row_error(got, expected)
+            if not error <= bound:  # written so that NaN fails
+                return Outcome("FAIL", error, bound, f"result {i}, {sm_count} SMs, {config}")
+            measured.append((error, bound))
+        tiles += [f"{config.tile_m}×{config.tile_n}"] if config.tile_m else []
+    nearest = max(measured, key=lambda pair: pair[0] / pair[1] if pair[1] else 0)
+    return Outcome("pass", *nearest, ", ".join(dict.fromkeys(tiles)))
+
+
+if __name__ == "__main__":
+    try:
+        outcome = check(sys.argv[1], sys.argv[2], torch.device(sys.argv[3]))
+    except Exception as error:  # a CUDA error names its cause on the first of several lines
+        outcome = Outcome("FAIL", detail=repr(error)[:200])
+    print(json.dumps(outcome))

@@ -45,6 +45,7 @@ class _Plan(NamedTuple):
 
 _plans: dict[Any, _Plan] = {}
 _plans_lock = Lock()  # for writers; a lone dict read is atomic
+_find: Callable[..., routes.Route] = routes.find
 
 
 def plain_product(a: Any, b: Any, backend: str | None) -> Tensor | None:
@@ -148,7 +149,15 @@ def execute(call: Call) -> Results:
 def find_route(call: Call, geometry: Geometry) -> routes.Route:
     device = describe(call.a.device)
     request = routes.Request(call.op, device, call.config or _DEFAULT_CONFIG, call.backend)
-    return routes.find(request, make_problem(call, geometry, device), geometry.dtype)
+    return _find(request, make_problem(call, geometry, device), geometry.dtype)
+
+
+def swap_planner(find: Callable[..., routes.Route], plans: dict[Any, _Plan]) -> tuple[Any, ...]:
+    """Puts another way to find routes, and its plans, in use. Returns the two that were."""
+    global _find, _plans
+    with _plans_lock:
+        previous, _find, _plans = (_find, _plans), find, plans
+    return previous
 
 
 def _make_plan(call: Call) -> _Plan:

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from . import dispatch
 from ._explain import explain
 from ._settings import use_backend
-from .backends.cute_problem import configured, features
 from .config import GemmConfig
 from .cute_kernels.variant import Variant
 from .device import Device
@@ -48,9 +47,10 @@ def kernels(calls: Callable[[], object], target: Target, *, any_size: bool) -> l
 
     With `any_size`, every kernel that the heuristic could choose if their sizes were different.
     """
-    backend, device, wanted = dispatch.adapter(target.backend), target.device, GemmConfig()
+    backend: Any = dispatch.adapter(target.backend)
+    device, wanted = target.device, GemmConfig()
     variants = [
-        configured(features(problem), config)
+        backend.variant(problem, config)
         for problem in problems(calls, device)
         if backend.decline(problem, device, wanted) is None
         for config in backend.candidates(problem, device, wanted)[: None if any_size else 1]

@@ -13,7 +13,7 @@ from typing import cast
 import torch
 
 from . import _selftest_record
-from ._settings import BACKENDS, forced_backend
+from ._settings import forced_backend
 from .backends import Backend
 from .config import GemmConfig
 from .device import Device, describe
@@ -63,21 +63,13 @@ def adapter(name: str) -> Backend:
     return cast(Backend, import_module(f"{__package__}.backends.{name}"))
 
 
-def _tuned(device: Device) -> str | None:
-    """The CuTe backend that is written for `device`."""
+def _written_for(device: Device) -> str | None:
     return _TUNED.get(device.capability) if device.kind == "cuda" else None
 
 
-def _considered(device: Device, forced: str | None) -> list[str]:
-    """The backends worth a mention, best first. No GPU has a use for both CuTe backends."""
-    other = "cute_sm90" if _tuned(device) == "cute_sm100" else "cute_sm100"
-    return [name for name in BACKENDS if name != other or name == forced]
-
-
-def _unproven(name: str, device: Device, forced: str | None) -> str | None:
-    if name != "cute_sm100" or forced or _selftest_record.passed(device):
-        return None
-    return "it is switched on once `python -m hybrid selftest` has passed on this machine"
+def tuned_backend(device: Device, forced: str | None) -> str:
+    """The one CuTe backend that a call considers. No GPU has a use for both."""
+    return forced if forced and forced in _TUNED.values() else _written_for(device) or "cute_sm90"
 
 
 def unavailable(name: str, device: Device, forced: str | None) -> str | None:
@@ -85,7 +77,10 @@ def unavailable(name: str, device: Device, forced: str | None) -> str | None:
         return "the tensors are not on a GPU"
     if device.kind != "cpu" and name == "torch" and name != forced:
         return "it runs on a GPU only when asked for"
-    return adapter(name).unavailable(device)
+    reason = adapter(name).unavailable(device)
+    if name == "cute_sm100" and not (reason or forced or _selftest_record.passed(device)):
+        return "it is switched on once `python -m hybrid selftest` has passed on this machine"
+    return reason
 
 
 def decide(
@@ -101,15 +96,11 @@ def decide(
     if problem.grouping is not Grouping.BATCH or problem.groups != 1:
         what += f" ({problem.grouping.value}, {problem.groups} groups)"
     declined = {}
-    for name in _considered(device, forced):
+    for name in (tuned_backend(device, forced), "triton", "torch"):
         if forced not in (None, name):
             declined[name] = f"{forced} is forced"
             continue
-        reason = (
-            unavailable(name, device, forced)
-            or adapter(name).decline(problem, device, wanted)
-            or _unproven(name, device, forced)
-        )
+        reason = unavailable(name, device, forced) or adapter(name).decline(problem, device, wanted)
         if reason is None:
             config = adapter(name).configure(problem, device, wanted)
             return Decision(what, name, config, declined, problem)
@@ -122,7 +113,7 @@ def decide(
 
 def warn_if_slow(decision: Decision, problem: Problem, device: Device) -> None:
     """Warns, once for each reason, that a large problem has lost the GPU's tuned kernel."""
-    tuned = _tuned(device)
+    tuned = _written_for(device)
     reason = tuned and decision.declined.get(tuned)
     # Triton is fp32's own path, so there is nothing to lose.
     if reason is None or problem.a.dtype is torch.float32:
@@ -156,7 +147,7 @@ def light_backend(device: torch.device, backend: str | None) -> str:
     if forced and not on_gpu and (reason := adapter(forced).unavailable(describe(device))):
         raise ValueError(f"backend {forced!r} is forced, but cannot run on {device}: {reason}")
     if (decisions := recording.get()) is not None:
-        declined = {_considered(describe(device), None)[0]: "light ops are Triton kernels"}
+        declined = {tuned_backend(describe(device), forced): "light ops are Triton kernels"}
         if name == "torch":
             declined["triton"] = "torch is forced" if forced else "the tensors are not on a GPU"
         decisions.append(Decision("light op", name, None, declined))

@@ -10,7 +10,7 @@ import torch
 
 from ..problem import Grouping, Problem
 from . import dequantize_first, quantize_after
-from .direct import TUNED, Request, Route, direct, offers_tuned, tuned_flaw
+from .direct import Request, Route, direct, offers_tuned, tuned_flaw
 
 __all__ = ["Request", "Route", "find"]
 
@@ -38,7 +38,8 @@ def find(request: Request, problem: Problem, dtype: torch.dtype) -> Route:
         if _rows_per_matrix(problem) * (2 if problem.a_scales else 1) <= FEW_ROWS:
             reason = f"{flaw}, and for so few rows it is faster to decode inside the GEMM"
             route = direct(request._replace(forced="triton"), problem)
-            return route._replace(steps=(replace(route.steps[0], declined={TUNED: reason}),))
+            step = replace(route.steps[0], declined={request.tuned: reason})
+            return route._replace(steps=(step,))
         if tuned_flaw(request, plain):
             return direct(request, problem)
     return dequantize_first.route(request, problem, plain, str(flaw))

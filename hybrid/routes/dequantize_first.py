@@ -17,7 +17,7 @@ from ..backends import Launch
 from ..formats import E4M3
 from ..problem import Grouping, Matrix, Operands, Problem, Vector
 from . import chunks
-from .direct import TUNED, Request, Route, direct
+from .direct import Request, Route, direct
 
 
 def _scratch(like: Matrix, dtype: torch.dtype, rows: int, k: int) -> Matrix:
@@ -137,7 +137,7 @@ def _plan(request: Request, problem: Problem, plain: Problem, gemm: dispatch.Dec
 
 
 def route(request: Request, problem: Problem, plain: Problem, flaw: str) -> Route:
-    """The passes, and the GEMM of `plain`. `flaw` is why TUNED does not take `problem` itself."""
+    """The passes, and the GEMM of `plain`. `flaw` is why the tuned kernel declines `problem`."""
     (gemm,) = direct(request, plain).steps
     dtype, count = str(plain.b.dtype).removeprefix("torch."), len(chunks.split(plain))
     steps = []
@@ -150,5 +150,5 @@ def route(request: Request, problem: Problem, plain: Problem, flaw: str) -> Rout
     what = f"dequantize b from {problem.b_scales.format.name} to {dtype}"
     if count > 1:
         what += f", in {count} chunks that each have a GEMM"
-    steps.append(dispatch.Decision(what, "triton", None, {TUNED: flaw}))
+    steps.append(dispatch.Decision(what, "triton", None, {request.tuned: flaw}))
     return Route((*steps, gemm), lambda: _plan(request, problem, plain, gemm))

@@ -10,8 +10,6 @@ from ..device import Device
 from ..dispatch import Decision
 from ..problem import Problem
 
-TUNED = "cute_sm90"
-
 
 class Request(NamedTuple):
     """What a route depends on, apart from the problem."""
@@ -21,6 +19,10 @@ class Request(NamedTuple):
     wanted: GemmConfig
     forced: str | None
 
+    @property
+    def tuned(self) -> str:
+        return dispatch.tuned_backend(self.device, self.forced)
+
 
 class Route(NamedTuple):
     steps: tuple[Decision, ...]  # as `explain` shows them
@@ -28,12 +30,12 @@ class Route(NamedTuple):
 
 
 def offers_tuned(request: Request) -> bool:
-    allowed = request.forced in (None, TUNED)
-    return allowed and dispatch.unavailable(TUNED, request.device, request.forced) is None
+    allowed = request.forced in (None, request.tuned)
+    return allowed and dispatch.unavailable(request.tuned, request.device, request.forced) is None
 
 
 def tuned_flaw(request: Request, problem: Problem) -> str | None:
-    return dispatch.adapter(TUNED).decline(problem, request.device, request.wanted)
+    return dispatch.adapter(request.tuned).decline(problem, request.device, request.wanted)
 
 
 def direct(request: Request, problem: Problem) -> Route:

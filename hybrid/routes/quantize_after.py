@@ -9,7 +9,7 @@ import torch
 from ..backends import Launch
 from ..dispatch import Decision
 from ..problem import Epilogue, Grouping, Matrix, Operands, Problem
-from .direct import TUNED, Request, Route
+from .direct import Request, Route
 
 
 def _field(problem: Problem) -> str:
@@ -32,7 +32,7 @@ def unfused(problem: Problem, dtype: torch.dtype) -> Problem:
 def route(
     request: Request, problem: Problem, plain: Problem, gemm: Route, flaw: str | None
 ) -> Route:
-    """`gemm`, which computes `plain`, and then the quantizer. `flaw` is why TUNED does not fuse."""
+    """`gemm`, which computes `plain`, and then the quantizer. `flaw` is why they are not fused."""
     assert problem.quantize_to
     format, field = problem.quantize_to.format, _field(problem)
     values = getattr(plain, field)
@@ -52,5 +52,6 @@ def route(
 
         return launch
 
-    step = Decision(f"quantize to {format.name}", backend, None, {TUNED: flaw} if flaw else {})
+    declined = {request.tuned: flaw} if flaw else {}
+    step = Decision(f"quantize to {format.name}", backend, None, declined)
     return Route((*gemm.steps, step), plan)

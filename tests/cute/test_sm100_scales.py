@@ -1,0 +1,60 @@
+"""The adapter puts each scale where the Blackwell kernel looks for it."""
+
+import pytest
+import torch
+
+import hybrid
+from hybrid import ops
+from hybrid.backends.cute_sm100_operands import lowered, with_lowering
+from hybrid.problem import Operands
+from tests.helpers import cumulative, factors
+from tests.quant_gemm import cases
+
+
+def lower(op, a, w, *args, alpha, **kwargs):
+    """The problem and the operands that the kernel would be given."""
+    call = hybrid.explain(op, a, w.mT, *args, alpha=alpha, backend="torch", **kwargs)
+    problem, seen = call.steps[0].problem, []
+    scales = {"a_scales": a._scales, "b_scales": w._scales.mT}
+    scales |= {"a_global": a._global_scale, "b_global": w._global_scale}
+    given = Operands(a._data, w._data.mT, None, alpha, extents=kwargs.get("cu_seqlens_m"), **scales)
+    with_lowering(problem, seen.append)(given)
+    return lowered(problem), seen[0]
+
+
+def fetch(swizzled, group_bytes, strip_bytes, first_strip, like):
+    """A matrix of scales of the shape of `like`, by the M32x4 formula."""
+    r, c = torch.arange(like.shape[0])[:, None], torch.arange(like.shape[1])
+    atom = group_bytes + (first_strip + r // 128) * strip_bytes + c // 4 * 512
+    return swizzled.flatten()[atom + r % 32 * 16 + r // 32 % 4 * 4 + c % 4]
+
+
+@pytest.mark.parametrize("alpha_on_device", [False, True])
+def test_ragged_groups_and_gated_halves(alpha_on_device):
+    starts, half, k = [0, 0, 130, 200, 460], 136, 96
+    a, w = cases.rows_of("nvfp4", 470, k), cases.weights("nvfp4", 4, 2 * half, k)
+    alpha = factors(4) if alpha_on_device else 0.5
+    ends = cumulative([0, 130, 70, 260])
+    problem, given = lower(ops.gemm_act, a, w, "swiglu", alpha=alpha, cu_seqlens_m=ends)
+    of_a, of_b = problem.a_scales.matrix, problem.b_scales.matrix
+
+    assert problem.k == k // 2
+    assert given.a_scales.numel() == of_a.rows * of_a.cols
+    assert given.b_scales.numel() == 4 * of_b.group_stride
+    for g in range(4):
+        rows = a._scales[starts[g] : starts[g + 1]]
+        strip = starts[g] // 128 + g
+        assert fetch(given.a_scales, of_a.group_stride, of_a.row_stride, strip, rows).equal(rows)
+        for strip, rows in zip((0, 2), w._scales[g].chunk(2), strict=True):
+            found = fetch(given.b_scales, g * of_b.group_stride, of_b.col_stride, strip, rows)
+            assert found.equal(rows)
+    assert given.alpha.is_contiguous()
+    torch.testing.assert_close(given.alpha, alpha * a.global_scale * w.global_scale)
+
+
+def test_a_weight_is_swizzled_once():
+    a, w = cases.rows_of("mxfp8", 2, 5, 64), cases.weights("mxfp8", 40, 64)
+    (problem, first), (_, second) = (lower(ops.gemm, a, w, alpha=1.0) for _ in range(2))
+    assert first.b_scales is second.b_scales
+    assert (problem.a_scales.matrix.group_stride, problem.b_scales.matrix.group_stride) == (512, 0)
+    assert (problem.alpha, first.alpha) == (None, 1.0)

@@ -28,6 +28,7 @@ class Peer:
         needs: the module that it imports; the peer is skipped where that is missing.
         kernel: names what it compiles, if that is the same at every size.
         compiles: whether its first call is slow, and fills a disk cache.
+        prepare: turns our inputs into its own, before it is timed.
         moves: if set, it moves this many bytes, and its time is scaled to the case's bytes.
     """
 
@@ -38,6 +39,7 @@ class Peer:
     kernel: str | None = None
     compiles: bool = False
     moves: int | None = None
+    prepare: Callable[[Inputs], Inputs] = dict
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybrid import ops
+from hybrid import QuantizedTensor, ops
 from tests import reference
 
 from .case import DTYPE, Inputs, Run, bind_plainly
@@ -42,7 +42,12 @@ def gemm(name: str, inputs: Inputs) -> Check:
     args = [inputs[key] for key in ordered if key in inputs]
     kwargs = {key: value for key, value in inputs.items() if key not in (*ordered, "out")}
     function = getattr(reference, name)
-    return _against(lambda dtype: function(*args, **kwargs, dtype=dtype), args[0].dtype)
+    dtype = getattr(args[0], "dtype", DTYPE)
+    args = [
+        x.dequantize(torch.float32, backend="torch") if isinstance(x, QuantizedTensor) else x
+        for x in args
+    ]
+    return _against(lambda dtype: function(*args, **kwargs, dtype=dtype), dtype)
 
 
 def activation(inputs: Inputs) -> Check:

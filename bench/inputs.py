@@ -1,9 +1,12 @@
 """Random arguments for each kind of case. Results have unit variance, as in a real model."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from hybrid import ops
 
 from .case import DEVICE, DTYPE, GPU, Inputs
 
@@ -61,6 +64,13 @@ def masked(rows: int, n: int, k: int) -> Inputs:
         "masked_m": lengths.round().int(),
         "out": torch.zeros(groups, capacity, n, dtype=DTYPE, device=DEVICE),
     }
+
+
+def quantized(make: Callable[[], Inputs], a_format: str | None, b_format: str) -> Inputs:
+    """Another case's inputs, with b quantized, and a too if it has a format."""
+    x = make()
+    a = x["a"] if a_format is None else ops.quantize(x["a"], a_format)
+    return x | {"a": a, "b": ops.quantize(x["b"], b_format, dim=-2)}
 
 
 def _routed(model: Model) -> tuple[Model, Tensor, Tensor]:

@@ -100,7 +100,7 @@ def warm(case: Case, contender: Peer | Config) -> None:
     """Calls one contender once, to fill its disk cache."""
     inputs = make_inputs(case)
     if isinstance(contender, Peer):
-        case.bind(contender.function, inputs)()
+        case.bind(contender.function, contender.prepare(inputs))()
     elif contender is None or not _declines(case, contender, inputs):
         case.bind(ours(case, contender), inputs)()
     synchronize()
@@ -154,7 +154,7 @@ def _best_variants(case: Case, inputs: Inputs, result: Result) -> dict[Peer, Run
     variants: dict[str, dict[str, tuple[Peer, Run]]] = {}
     for peer in case.peers:
         with _surviving(result, f"{peer.name} {peer.variant}"):
-            run = case.bind(peer.function, inputs)
+            run = case.bind(peer.function, peer.prepare(inputs))
             run()
             variants.setdefault(peer.name, {})[peer.variant] = peer, run
     best = []

@@ -9,14 +9,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .case import DEVICE, GPU, Peer
+from hybrid import QuantizedTensor
+
+from .case import DEVICE, DTYPE, GPU, Inputs, Peer
 
 
 def unavailable(peer: Peer) -> str | None:
     if find_spec(peer.needs) is None:
         return f"{peer.needs} is not installed"
-    if peer.needs == "quack" and not (GPU and torch.cuda.get_device_capability() == (9, 0)):
+    hopper = GPU and torch.cuda.get_device_capability() == (9, 0)
+    if peer.needs == "quack" and not hopper:
         return "its configs here are for Hopper GPUs"
+    if peer.function is torch._scaled_mm and not hopper:
+        return "PyTorch takes 128-wide block scales only on Hopper GPUs"
     return None
 
 
@@ -31,6 +36,23 @@ def _grouped_mm(a: Tensor, b: Tensor, cu_seqlens_m: Tensor) -> Tensor:
 CUBLAS = Peer("cuBLAS", _mm)
 MM = Peer("torch.mm", torch.mm)  # takes its arguments in order
 GROUPED_MM = Peer("grouped_mm", _grouped_mm)
+
+
+def _dequantized(x: Inputs) -> Inputs:
+    return {
+        key: t.dequantize(DTYPE) if isinstance(t, QuantizedTensor) else t for key, t in x.items()
+    }
+
+
+def _scaled_mm_arguments(x: Inputs) -> Inputs:
+    """cuBLAS reads both operands' scales column-major, which b's already are."""
+    a, b = x["a"], x["b"]
+    scales = {"scale_a": a.scales.T.contiguous().T, "scale_b": b.scales}
+    return {"input": a.data, "mat2": b.data, **scales, "out_dtype": DTYPE}
+
+
+CUBLAS_BF16 = Peer("cuBLAS bf16", _mm, prepare=_dequantized)
+CUBLAS_FP8 = Peer("cuBLAS fp8", torch._scaled_mm, prepare=_scaled_mm_arguments)
 
 _COPIED = 2**30 if GPU else 2**20
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hybrid import ops
+from hybrid import QuantizedTensor, ops
 
 from . import checks, inputs, peers
 from .case import GPU, Case, Inputs, Peer, Run, Suite
@@ -32,6 +32,9 @@ ACT = [
 DACT = [(8192, 14336, 4096), (16384, 3072, 1024)]
 SYMMETRIC = [(2048, 2048), (4096, 4096), (4096, 14336), (8192, 8192)]
 MASKED = [(32, 4096, 7168), (192, 4096, 7168), (192, 7168, 2048)]
+FP8 = [(4096, 7168, 2048), (4096, 4096, 7168), (8192, 8192, 8192)]
+DEEPSEEK = ("fp8_1x128", "fp8_128x128")
+MX = ("mxfp8", "mxfp4", "nvfp4")
 MODELS = {
     "Qwen3-30B-A3B": Model(16384, 128, 8, 2048, 768),
     "OLMoE": Model(16384, 64, 8, 2048, 1024),
@@ -57,16 +60,23 @@ def _flops(x: Inputs, result: Any) -> float:
     return 2 * rows * depth * (x["b"].shape[-1] if "b" in x else rows)
 
 
+def _size(value: Any) -> int:
+    if isinstance(value, QuantizedTensor):
+        return value.data.nbytes + value.scales.nbytes
+    return sum(tensor.nbytes for tensor in checks.tensors(value))
+
+
 def _bytes(x: Inputs, result: Any) -> float:
-    return sum(tensor.nbytes for tensor in checks.tensors((*x.values(), result)))
+    return sum(map(_size, (*x.values(), result)))
 
 
 def _masked_bytes(x: Inputs, result: Any) -> float:
-    return x["b"].nbytes + int(x["masked_m"].sum()) * (x["a"][0, 0].nbytes + result[0, 0].nbytes)
+    used = int(x["masked_m"].sum()) / result.shape[:2].numel()
+    return _size(x["b"]) + used * (_size(x["a"]) + result.nbytes)
 
 
 def _quantize_bytes(x: Inputs, result: Any) -> float:
-    return FORMAT_READS[x["format"]] * x["x"].nbytes + result.data.nbytes + result.scales.nbytes
+    return FORMAT_READS[x["format"]] * x["x"].nbytes + _size(result)
 
 
 def _moe_flops(x: Inputs, result: Any) -> float:
@@ -157,6 +167,15 @@ def _masked(rows: int, n: int, k: int) -> Case:
     return _gemm(name, ops.gemm, make, peers.COPY, work=_masked_bytes, unit="TB/s")
 
 
+def _quantized(case: Case, a_format: str | None, b_format: str, *rivals: Peer) -> Case:
+    make = partial(inputs.quantized, case.inputs, a_format, b_format)
+    return replace(case, name=f"{b_format} {case.name}", inputs=make, peers=rivals or case.peers)
+
+
+def _skinny(shape: tuple[int, ...]) -> Case:
+    return dense(shape, peers.CUBLAS, work=_bytes, unit="TB/s")
+
+
 def _moe(model: str) -> Case:
     make, check = partial(inputs.moe, MODELS[model]), partial(checks.moe, _bind_training)
     case = Case(model, ops.moe, make, check, _moe_flops, (peers.TRANSFORMERS,))
@@ -190,7 +209,7 @@ def _light() -> list[Case]:
 
 SUITES = {
     "dense": Suite(0.95, 1.02, [dense(shape) for shape in DENSE]),
-    "skinny": Suite(0.85, 1.05, [dense(s, peers.CUBLAS, work=_bytes, unit="TB/s") for s in SKINNY]),
+    "skinny": Suite(0.85, 1.05, [_skinny(shape) for shape in SKINNY]),
     "act": Suite(0.95, 1.03, [_act(*case) for case in ACT]),
     "dact": Suite(0.95, 1.10, [_dact(*shape) for shape in DACT]),
     "grouped": Suite(0.95, 1.05, [_grouped(m, side) for m in MODELS for side in ("up", "down")]),
@@ -198,6 +217,14 @@ SUITES = {
     "wgrad": Suite(0.95, 1.02, [_wgrad(model) for model in MODELS]),
     "symmetric": Suite(0.95, 1.15, [_symmetric(*shape) for shape in SYMMETRIC]),
     "masked": Suite(0.75, 0.90, [_masked(*case) for case in MASKED]),
+    "masked_fp8": Suite(0.75, 0.90, [_quantized(_masked(*case), *DEEPSEEK) for case in MASKED]),
+    "fp8": Suite(0.95, 1.15, [_quantized(dense(s), *DEEPSEEK, peers.CUBLAS_FP8) for s in FP8]),
+    "mx": Suite(
+        0.80, 0.92, [_quantized(dense(s), f, f, peers.CUBLAS_BF16) for f in MX for s in FP8]
+    ),
+    "mx_weights": Suite(
+        1.3, 2.5, [_quantized(_skinny(s), None, "mxfp4", peers.CUBLAS_BF16) for s in SKINNY]
+    ),
     "moe": Suite(1.15, 1.35, [_moe(model) for model in MODELS]),
     "moe_decode": Suite(0.70, 0.88, [_moe_decode(model) for model in MODELS]),
     "light": Suite(0.75, 0.90, _light()),

@@ -66,11 +66,15 @@ class Scales:
         matrix: one scale per block, in the format's raw dtype, and oriented like the matrix that it
             scales: for b, blocks of K by blocks of N. A dimension with one scale has stride 0.
         global_scale: indexed by group alone.
+        swizzled: the operand is contiguous (groups, rm, rk, 32, 4, 4) bytes in the M32x4 layout,
+            and `matrix` has the strides that it would have unswizzled. Only a CuTe backend is
+            offered such a problem, which is the only kind whose plain `out` may be FP8.
     """
 
     format: Format
     matrix: Matrix
     global_scale: Vector | None = None
+    swizzled: bool = False
 
 
 @dataclass(frozen=True, slots=True)

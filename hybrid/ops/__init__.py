@@ -4,6 +4,7 @@ from ._activation import activation, dactivation
 from ._gemm import gemm, gemm_act, gemm_dact, gemm_symmetric
 from ._grouped_mm import grouped_mm
 from ._linear import linear, mlp
+from ._masked import grouped_gemm_nt_masked
 from ._moe import moe
 from ._quantize import quantize
 from ._routing import cu_seqlens, route
@@ -17,6 +18,7 @@ __all__ = [
     "gemm_act",
     "gemm_dact",
     "gemm_symmetric",
+    "grouped_gemm_nt_masked",
     "grouped_mm",
     "linear",
     "mlp",

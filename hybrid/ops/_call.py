@@ -26,6 +26,7 @@ class Call(NamedTuple):
     """Tensors that are read, tensors that are written, numbers, and options, in that order.
 
     A quantized operand is held as its raw parts, oriented as the caller sees it, and its format.
+    `grouped_gemm_nt_masked` passes its scales swizzled, with six dimensions.
     """
 
     a: Tensor
@@ -86,6 +87,10 @@ def tensors_of(call: Call) -> Any:
 
 def options_of(call: Call) -> Any:
     return call[_OPTIONS]
+
+
+def is_swizzled(scales: Tensor | None) -> bool:
+    return scales is not None and scales.ndim == 6
 
 
 # What a GEMM op yields, in the roles of `Operands`: out, postact, drow_scale, out_scales and
@@ -202,6 +207,8 @@ def _check_tensors(call: Call) -> None:
     for field, dtypes in _DTYPES.items():
         if (tensor := getattr(call, field)) is not None:
             ndim = 1 if dtypes is INDICES else None
+            if field == "out" and is_swizzled(call.b_scales):
+                dtypes += (torch.float8_e4m3fn, torch.float8_e5m2)
             check_tensor(argument_name(call.op, field), tensor, dtypes, device, ndim)
 
 

@@ -17,6 +17,7 @@ from ._call import (
     Call,
     Geometry,
     Results,
+    argument_name,
     check,
     inputs_of,
     options_of,
@@ -58,8 +59,8 @@ def plain_product(a: Any, b: Any, backend: str | None) -> Tensor | None:
     try:
         key = (
             backend := forced_backend(backend),
-            a.shape, a.stride(), dtype, a.device, a.data_ptr() & 15,
-            b.shape, b.stride(), b.dtype, b.device, b.data_ptr() & 15,
+            a.shape, a.stride(), dtype, a.device, a.data_ptr() & 15, a.is_neg(),
+            b.shape, b.stride(), b.dtype, b.device, b.data_ptr() & 15, b.is_neg(),
         )  # fmt: skip
     except RuntimeError:  # sparse, say: the general route words the error
         return None
@@ -83,7 +84,9 @@ def execute(call: Call) -> Results:
             call.beta == 0.0,
             call.a.dtype is torch.float32 and allow_tf32(),
             *[
-                t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15)
+                t
+                if t is None
+                else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15, t.is_neg())
                 for t in tensors_of(call)
             ],
         )
@@ -164,6 +167,10 @@ def _make_plan(call: Call) -> _Plan:
     geometry = check(call)
     if call.a.is_meta:
         return _Plan(lambda operands: None, geometry, None, None)
+    for field, tensor in zip(Call._fields, tensors_of(call), strict=False):
+        if tensor is not None and tensor.is_neg():  # its memory holds the opposite of its values
+            name = argument_name(call.op, field)
+            raise ValueError(f"{name} is a lazily negated view; expected {name}.resolve_neg()")
     writes = any(tensor is not None for tensor in outputs_of(call))
     check_overlap = overlap_check(call) if writes else None
     gpu = call.a.device.index if call.a.is_cuda else None

@@ -90,7 +90,7 @@ def run_across(
         "the dtype of x": FLOATS.index(x.dtype),
         "whether gradients are enabled": torch.is_grad_enabled(),
     }
-    trained = any(p is not None and p.requires_grad for p in parameters)
+    trained = any(isinstance(p, Tensor) and p.requires_grad for p in parameters)
     facts = tokens.new_tensor([x.requires_grad, weights.requires_grad, trained, *shared.values()])
     outgoing = torch.column_stack([cu_seqlens.diff(), choices.sum(0), facts.expand(ranks, -1)])
     incoming = torch.empty_like(outgoing)

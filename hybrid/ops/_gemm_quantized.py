@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..formats import FORMATS, FP32, check_format
+from ..formats import FORMATS, Format, check_format
 from ..quantized import QuantizedTensor, assemble
 from ._call import Call, Results, quantized_result
 from ._modes import refuse_backward
@@ -34,29 +34,32 @@ def unwrap(call: Call) -> tuple[Call, tuple[Tensor | None, ...]]:
     parts = {"b": data, "b_scales": scales, "b_global": b._global_scale, "b_format": b._format}
     if not isinstance(a, QuantizedTensor):
         return call._replace(**parts), (b._history,)
-    _check_pair(a._format, b._format)
+    check_pair("a", FORMATS[a._format], "b", FORMATS[b._format])
     data, scales = _oriented("a", a, k_dim=-1)
     parts.update(a=data, a_scales=scales, a_global=a._global_scale, a_format=a._format)
     return call._replace(**parts), (a._history, b._history)
 
 
-def _oriented(name: str, q: QuantizedTensor, k_dim: int) -> tuple[Tensor, Tensor]:
-    """The raw elements and scales, in the order of dimensions that the caller sees."""
+def check_direction(name: str, q: QuantizedTensor, k_dim: int) -> None:
     if q.block_dim != k_dim and not FORMATS[q._format].square:
         remedy = "dim=-1" if k_dim == -1 else "dim=-2, or pass an (N, K) weight as w.mT"
         raise ValueError(
             f"{name} has {q._format} blocks that run along dimension {q.block_dim} of its shape "
             f"{tuple(q.shape)}; expected them along K, dimension {k_dim}. Quantize it with {remedy}"
         )
+
+
+def _oriented(name: str, q: QuantizedTensor, k_dim: int) -> tuple[Tensor, Tensor]:
+    """The raw elements and scales, in the order of dimensions that the caller sees."""
+    check_direction(name, q, k_dim)
     return (q._data.mT, q._scales.mT) if q._transposed else (q._data, q._scales)
 
 
-def _check_pair(a_format: str, b_format: str) -> None:
-    a, b = FORMATS[a_format], FORMATS[b_format]
-    if a.scale.name != b.scale.name or (a.scale.name != FP32.name and a.block_k != b.block_k):
+def check_pair(a_name: str, a: Format, b_name: str, b: Format) -> None:
+    if a.scale.name != b.scale.name:
         raise ValueError(
-            f"b has format {b_format!r}; expected one with {a.scale.name} scales, to go with the "
-            f"format {a_format!r} of a"
+            f"{b_name} has format {b.name!r}; expected one with {a.scale.name} scales, to go with "
+            f"{a_name}, which is {a.name!r}"
         )
 
 

@@ -39,7 +39,7 @@ def run(call: Call) -> Any:
         or isinstance(b, QuantizedTensor)
         or isinstance(a, QuantizedTensor)
     ):
-        return _run_quantized(call)
+        return run_quantized(*unwrap(call))
     tensors = tensors_of(call)
     runner = _run_registered if traced(*tensors) else execute
     if not needs_grad(*tensors):
@@ -64,8 +64,8 @@ class _Differentiable(torch.autograd.Function):
         return *_gemm_backward.gradients(ctx, *grads), *[None] * (len(Call._fields) - READ.stop)
 
 
-def _run_quantized(call: Call) -> Any:
-    call, histories = unwrap(call)
+def run_quantized(call: Call, histories: tuple[Tensor | None, ...]) -> Any:
+    """For a call with raw operands, which autograd knows to be made from `histories`."""
     tensors = tensors_of(call)
     runner = _run_registered if traced(*tensors) else execute
     if needs_grad(*tensors, *histories):

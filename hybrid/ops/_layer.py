@@ -40,7 +40,7 @@ def weight_gradient(a: Tensor, b: Tensor, out: Tensor, **options: Any) -> Tensor
     return gemm(a, b, out=out, **options) if b.shape[0] else out.zero_()
 
 
-def _opaque(*tensors: Any) -> bool:
+def is_opaque(*tensors: Any) -> bool:
     """Whether a layer runs as one custom op. `explain` traces too, but wants to see each GEMM."""
     return traced(*tensors) and (torch.compiler.is_compiling() or recording.get() is None)
 
@@ -78,7 +78,7 @@ def differentiable(
     def gradients(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         first_order_only(name)
         needs = ctx.needs_input_grad[-len(names) :]
-        if _opaque(grad):
+        if is_opaque(grad):
             preact, *tensors = ctx.saved_tensors
             found = iter(backward_op(needs, grad, preact, *ctx.options, *tensors))
             grads = [next(found) if need else None for need in needs]
@@ -131,7 +131,7 @@ def differentiable(
 
     def layer(options: Options, *tensors: Tensor | None) -> Tensor:
         keep = needs_grad(*tensors)
-        if _opaque(*tensors):
+        if is_opaque(*tensors):
             return forward_op(keep, *options, *tensors)[0]
         return Layer.apply(options, *tensors) if keep else forward(options, False, *tensors)[0]
 

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from .._settings import forced_backend
 from ..activations import ACTIVATIONS
+from ..quantized import QuantizedTensor
 from ._checks import FLOATS, check_activation, check_gate_width, check_shape, check_tensor
+from ._gemm_quantized import check_direction
 from ._layer import Options
 
 _TMA_ALIGNMENT = 16  # bytes
@@ -28,7 +30,11 @@ def check_projection(
     x: Tensor, names: tuple[str, str], weight: Any, bias: Any, shape: tuple[int | None, ...]
 ) -> None:
     """Checks a weight of `shape`, in which None is any size, and its bias."""
-    check_tensor(names[0], weight, (x.dtype,), x.device, len(shape))
+    if isinstance(weight, QuantizedTensor):
+        check_tensor(names[0], weight._data, (torch.uint8,), x.device, len(shape))
+        check_direction(names[0], weight, k_dim=-1)
+    else:
+        check_tensor(names[0], weight, (x.dtype,), x.device, len(shape))
     sizes = [got if size is None else size for size, got in zip(shape, weight.shape, strict=True)]
     check_shape(names[0], weight, sizes)
     if bias is not None:
@@ -36,7 +42,7 @@ def check_projection(
         check_shape(names[1], bias, sizes[:-1])
 
 
-def activated_width(name: str, weight: Tensor, options: Options) -> int:
+def activated_width(name: str, weight: Any, options: Options) -> int:
     """The width of the activation of ``x @ weight.mT``."""
     activation = ACTIVATIONS[options.activation]
     return check_gate_width(f"x @ {name}.T", weight.shape[-2], activation, options.gate_interleave)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..quantized import QuantizedTensor
+from . import _quantized_layers
 from ._activation import activation as activate
 from ._activation import dactivation
 from ._gemm import gemm, gemm_act, gemm_dact
@@ -26,38 +28,46 @@ Gradients = tuple[Tensor | None, ...]
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | QuantizedTensor,
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
     gate_interleave: int | None = None,
+    activation_format: str | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """``activation(x @ weight.T + bias)`` in one kernel. Differentiable.
 
     Args:
         x: (..., K).
-        weight: (N, K), as `torch.nn.Linear` stores it.
+        weight: (N, K), as `torch.nn.Linear` stores it. With a `QuantizedTensor` there is no
+            backward.
         bias: (N,).
         activation, gate_interleave: as in `gemm_act`. A gated activation halves the width.
+        activation_format: a format, such as "fp8_1x128", to which x is quantized for a quantized
+            weight. By default only the weight is quantized.
     """
     check_input(x)
     x, weight, bias = autocast(x, weight, bias)
     check_projection(x, ("weight", "bias"), weight, bias, (None, x.shape[-1]))
     options = checked_options(activation, gate_interleave, backend)
     activated_width("weight", weight, options)
+    if _quantized_layers.uses_quantized(activation_format, weight=weight):
+        out = _quantized_layers.linear(options, activation_format, as_rows(x), weight, bias)
+        return unflatten_like(out, x)
     return unflatten_like(_linear(options, as_rows(x), weight, bias), x)
 
 
 def mlp(
     x: Tensor,
-    w1: Tensor,
-    w2: Tensor,
+    w1: Tensor | QuantizedTensor,
+    w2: Tensor | QuantizedTensor,
     *,
     activation: str | None = "swiglu",
     b1: Tensor | None = None,
     b2: Tensor | None = None,
     gate_interleave: int | None = None,
+    activation_format: str | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """``activation(x @ w1.T + b1) @ w2.T + b2`` in two kernels. Differentiable.
@@ -69,12 +79,16 @@ def mlp(
         w1, b1: (2I, H) and (2I,) for a gated activation, else (I, H) and (I,).
         w2, b2: (N, I) and (N,).
         activation, gate_interleave: as in `gemm_act`.
+        activation_format: as in `linear`, for the input of each GEMM.
     """
     check_input(x)
     x, w1, b1, w2, b2 = autocast(x, w1, b1, w2, b2)
     check_projection(x, ("w1", "b1"), w1, b1, (None, x.shape[-1]))
     options = checked_options(activation, gate_interleave, backend)
     check_projection(x, ("w2", "b2"), w2, b2, (None, activated_width("w1", w1, options)))
+    if _quantized_layers.uses_quantized(activation_format, w1=w1, w2=w2):
+        out = _quantized_layers.mlp(options, activation_format, as_rows(x), (w1, b1, w2, b2))
+        return unflatten_like(out, x)
     return unflatten_like(_mlp(options, as_rows(x), w1, b1, w2, b2), x)
 
 

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..quantized import QuantizedTensor
+from . import _quantized_layers
 from ._activation import activation as activate
 from ._checks import FLOATS, INDICES, check_shape, check_tensor
 from ._gemm import gemm, gemm_act, gemm_dact
@@ -33,14 +35,15 @@ def moe(
     x: Tensor,
     topk_ids: Tensor,
     topk_weights: Tensor,
-    w1: Tensor,
-    w2: Tensor,
+    w1: Tensor | QuantizedTensor,
+    w2: Tensor | QuantizedTensor,
     *,
     activation: str | None = "swiglu",
     b1: Tensor | None = None,
     b2: Tensor | None = None,
     gate_interleave: int | None = None,
     group: "torch.distributed.ProcessGroup | None" = None,
+    activation_format: str | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """The sum over j of ``topk_weights[..., j]`` times the `mlp` of expert ``topk_ids[..., j]``.
@@ -57,6 +60,7 @@ def moe(
         activation, gate_interleave: as in `gemm_act`.
         group: a process group over which the experts are spread. Each rank passes its own tokens
             and its equal, consecutive share of the experts, and ids are global.
+        activation_format: as in `mlp`, for weights that are quantized and so have no backward.
     """
     check_input(x)
     x, w1, b1, w2, b2 = autocast(x, w1, b1, w2, b2)
@@ -71,11 +75,15 @@ def moe(
     if num_experts == 0:
         raise ValueError(f"w1 has shape {tuple(w1.shape)}; expected at least one expert")
     check_projection(x, ("w2", "b2"), w2, b2, (num_experts, width, hidden))
+    quantized = _quantized_layers.uses_quantized(activation_format, w1=w1, w2=w2)
 
     def run(x: Tensor, ids: Tensor, weights: Tensor, kept: int | None = None) -> Tensor:
         cu_seqlens, a_idx, rows = route(ids, num_experts, backend=options.backend)
         if kept is not None:  # the host knows how many choices are not skipped
             a_idx = a_idx[:kept]
+        if quantized:
+            arguments = (x, (w1, b1, w2, b2), weights.contiguous(), (cu_seqlens, a_idx, rows))
+            return _quantized_layers.experts(options, activation_format, *arguments)
         routing = (None if b2 is None else ids, cu_seqlens, a_idx, rows)
         return _experts(options, x, w1, b1, w2, b2, weights.contiguous(), *routing)
 

@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensor
 from ..device import Device
 from ..formats import FORMATS, Format
 from ..problem import Epilogue, Grouping, Matrix, Problem, Scales, Vector
-from ._call import Call, Geometry, Shape, quantized_result
+from ._call import Call, Geometry, Shape, is_swizzled, quantized_result
 
 _EPILOGUES = {"gemm_act": Epilogue.ACT, "gemm_dact": Epilogue.DACT}
 
@@ -68,8 +68,8 @@ def make_problem(call: Call, geometry: Geometry, device: Device) -> Problem:
         zero_out=padded and new_out is not None,
         zero_postact=padded and new_postact is not None,
         allow_tf32=call.a.dtype is torch.float32 and allow_tf32(),
-        a_scales=_scales(call.a_format, call.a_scales, call.a_global),
-        b_scales=_scales(call.b_format, call.b_scales, call.b_global),
+        a_scales=_scales(call, geometry, "a"),
+        b_scales=_scales(call, geometry, "b"),
         quantize_to=quantize_to,
     )
 
@@ -89,11 +89,20 @@ def _elements(matrix: Any, format: str | None) -> Matrix:
     return replace(matrix, dtype=FORMATS[format].element.native) if format else matrix
 
 
-def _scales(name: str | None, scales: Tensor | None, global_scale: Tensor | None) -> Scales | None:
-    if name is None or scales is None:
+def _scales(call: Call, geometry: Geometry, operand: str) -> Scales | None:
+    name, scales = getattr(call, f"{operand}_format"), getattr(call, f"{operand}_scales")
+    if name is None:
         return None
-    matrix = _scale_matrix(FORMATS[name], scales.shape, scales.stride(), _is_aligned(scales))
-    return Scales(FORMATS[name], matrix, _per_group(global_scale))
+    format, shape, strides = FORMATS[name], scales.shape, scales.stride()
+    if swizzled := is_swizzled(scales):
+        rows, blocks = format.scale_shape(
+            geometry.product[-2 if operand == "a" else -1], geometry.k
+        )
+        shape, strides = (len(scales), rows, blocks), (rows * blocks, blocks, 1)
+        if operand == "b":
+            shape, strides = (len(scales), blocks, rows), (rows * blocks, 1, blocks)
+    matrix = _scale_matrix(format, shape, strides, _is_aligned(scales))
+    return Scales(format, matrix, _per_group(getattr(call, f"{operand}_global")), swizzled)
 
 
 def _scale_matrix(format: Format, shape: Shape, strides: Shape, aligned: bool) -> Matrix:

@@ -8,9 +8,10 @@ from dataclasses import replace
 
 import torch
 
+from ..config import GemmConfig
 from ..problem import Grouping, Problem
-from . import dequantize_first, quantize_after
-from .direct import Request, Route, direct, offers_tuned, tuned_flaw
+from . import blackwell_layouts, dequantize_first, quantize_after
+from .direct import Request, Route, declined_by, direct, tuned_backend
 
 __all__ = ["Request", "Route", "find"]
 
@@ -23,26 +24,29 @@ def find(request: Request, problem: Problem, dtype: torch.dtype) -> Route:
     """The best route. `dtype` is that of a result before it is quantized. Needs no GPU."""
     if not (problem.b_scales or problem.quantize_to):
         return direct(request, problem)
-    tuned = offers_tuned(request)
-    flaw = tuned_flaw(request, problem) if tuned else None
-    if tuned and flaw is None:
+    tuned = tuned_backend(request)
+    declined = declined_by(tuned, request, problem)
+    if tuned and not declined:
         return direct(request, problem)
     if problem.quantize_to:
-        unfused = quantize_after.unfused(problem, dtype)
-        return quantize_after.route(request, problem, unfused, find(request, unfused, dtype), flaw)
+        gemm = find(request, quantize_after.unfused(problem, dtype), dtype)
+        return quantize_after.route(problem, dtype, gemm, declined)
+    if problem.b_scales and problem.b_scales.swizzled:
+        # The config that comes with such scales is meant for the kernel that reads them.
+        gemm = find(request._replace(wanted=GemmConfig()), blackwell_layouts.plain(problem), dtype)
+        return blackwell_layouts.route(problem, gemm, declined)
     if not tuned:
         return direct(request, problem)
 
     plain = dequantize_first.dequantized(problem)
     if request.forced is None:
         if _rows_per_matrix(problem) * (2 if problem.a_scales else 1) <= FEW_ROWS:
-            reason = f"{flaw}, and for so few rows it is faster to decode inside the GEMM"
+            reason = f"{declined[tuned]}, and for so few rows it is faster to decode in the GEMM"
             route = direct(request._replace(forced="triton"), problem)
-            step = replace(route.steps[0], declined={request.tuned: reason})
-            return route._replace(steps=(step,))
-        if tuned_flaw(request, plain):
+            return route._replace(steps=(replace(route.steps[0], declined={tuned: reason}),))
+        if declined_by(tuned, request, plain):
             return direct(request, problem)
-    return dequantize_first.route(request, problem, plain, str(flaw))
+    return dequantize_first.route(request, problem, plain, declined)
 
 
 def _rows_per_matrix(problem: Problem) -> float:

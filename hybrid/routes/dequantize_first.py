@@ -136,8 +136,8 @@ def _plan(request: Request, problem: Problem, plain: Problem, gemm: dispatch.Dec
     return launch
 
 
-def route(request: Request, problem: Problem, plain: Problem, flaw: str) -> Route:
-    """The passes, and the GEMM of `plain`. `flaw` is why the tuned kernel declines `problem`."""
+def route(request: Request, problem: Problem, plain: Problem, declined: dict[str, str]) -> Route:
+    """The passes, and the GEMM of `plain`."""
     (gemm,) = direct(request, plain).steps
     dtype, count = str(plain.b.dtype).removeprefix("torch."), len(chunks.split(plain))
     steps = []
@@ -150,5 +150,5 @@ def route(request: Request, problem: Problem, plain: Problem, flaw: str) -> Rout
     what = f"dequantize b from {problem.b_scales.format.name} to {dtype}"
     if count > 1:
         what += f", in {count} chunks that each have a GEMM"
-    steps.append(dispatch.Decision(what, "triton", None, {request.tuned: flaw}))
+    steps.append(dispatch.Decision(what, "triton", None, declined))
     return Route((*steps, gemm), lambda: _plan(request, problem, plain, gemm))

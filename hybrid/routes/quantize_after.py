@@ -1,15 +1,13 @@
 """quantize_to where no kernel fuses it: the GEMM writes a temporary, and the quantizer reads it."""
 
 from dataclasses import replace
-from importlib import import_module
 from typing import Any
 
 import torch
 
 from ..backends import Launch
-from ..dispatch import Decision
 from ..problem import Epilogue, Grouping, Matrix, Operands, Problem
-from .direct import Request, Route
+from .direct import Route, light_module, light_step, signal_all
 
 
 def _field(problem: Problem) -> str:
@@ -29,29 +27,23 @@ def unfused(problem: Problem, dtype: torch.dtype) -> Problem:
     return replace(problem, quantize_to=None, signals=None, **values)
 
 
-def route(
-    request: Request, problem: Problem, plain: Problem, gemm: Route, flaw: str | None
-) -> Route:
-    """`gemm`, which computes `plain`, and then the quantizer. `flaw` is why they are not fused."""
+def route(problem: Problem, dtype: torch.dtype, gemm: Route, declined: dict[str, str]) -> Route:
+    """`gemm`, which computes ``unfused(problem, dtype)``, and then the quantizer."""
     assert problem.quantize_to
     format, field = problem.quantize_to.format, _field(problem)
-    values = getattr(plain, field)
-    backend = "torch" if gemm.steps[-1].backend == "torch" else "triton"
+    last = light_step(f"quantize to {format.name}", gemm, declined)
 
     def plan() -> Launch:
-        multiply = gemm.plan()
-        quantize = import_module(f"..backends.{backend}_quantize", __package__).quantize
+        multiply, quantize = gemm.plan(), light_module(last).quantize
 
         def launch(operands: Operands) -> None:
             data = getattr(operands, field)
-            temporary = data.new_empty((*data.shape[:-1], values.cols), dtype=values.dtype)
-            multiply(operands._replace(signals=None, **{field: temporary}))
-            quantize(temporary, format, True, data, operands.out_scales, operands.out_global)
-            if operands.signals is not None:
-                operands.signals.view(torch.int32).add_(problem.sm_count)
+            shape = (*data.shape[:-1], data.shape[-1] * format.element.per_byte)
+            values = data.new_empty(shape, dtype=dtype)
+            multiply(operands._replace(signals=None, **{field: values}))
+            quantize(values, format, True, data, operands.out_scales, operands.out_global)
+            signal_all(problem, operands)
 
         return launch
 
-    declined = {request.tuned: flaw} if flaw else {}
-    step = Decision(f"quantize to {format.name}", backend, None, declined)
-    return Route((*gemm.steps, step), plan)
+    return Route((*gemm.steps, last), plan)

@@ -50,7 +50,7 @@ def _report(kernel):
         Path(cubin.name).write_bytes(kernel.asm["cubin"])
         command = [knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
         usage = subprocess.check_output(command, text=True)
-    pattern = r"\b(?:ld\.global|st\.global|cp\.async|wgmma|mma|tcgen05|griddepcontrol)[\w.]*"
+    pattern = r"\b(?:ld\.global|st\.global|cp\.async|wgmma|mma|tcgen05|griddepcontrol)[\w.:]*"
     return {
         **report,
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),

@@ -1,0 +1,141 @@
+"""Which route a quantized problem takes on Hopper, and the chunks of the dequantizing one."""
+
+import warnings
+
+import pytest
+import torch
+
+import hybrid
+from hybrid import dispatch, ops, routes
+from hybrid.backends import torch as torch_backend
+from hybrid.backends import triton_quantize
+from hybrid.ops import _execute
+from hybrid.routes import chunks
+
+from ..conftest import HOPPER
+from ..helpers import DEVICE, GPU, cumulative, factors, indices, randn
+from ..triton.offline import DEVICES
+from .cases import check, quantized, rows_of, weights
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    monkeypatch.setattr(_execute, "describe", lambda device: DEVICES["sm_90"])
+
+
+def steps(op, *args, **kwargs):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        plan = hybrid.explain(op, *args, **kwargs)
+    return [(step.what.split()[0], step.backend) for step in plan.steps]
+
+
+TUNED, DECODED, PASS = ("gemm", "cute_sm90"), ("gemm", "triton"), ("dequantize", "triton")
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "rows", "expected"),
+    [
+        ("fp8_1x128", "fp8_128x128", 16, [TUNED]),
+        ("fp8_row", "fp8_tensor", 4 * routes.FEW_ROWS, [TUNED]),
+        (None, "mxfp4", routes.FEW_ROWS, [DECODED]),
+        (None, "mxfp4", routes.FEW_ROWS + 1, [PASS, TUNED]),
+        (None, "fp8_128x128", 16, [DECODED]),
+        ("nvfp4", "nvfp4", 16, [DECODED]),
+        ("mxfp8", "mxfp8", routes.FEW_ROWS, [PASS, PASS, TUNED]),
+    ],
+)
+def test_routes_on_hopper(hopper, a, b, rows, expected):
+    x = (
+        torch.ones(rows, 128, dtype=torch.bfloat16, device=DEVICE)
+        if a is None
+        else quantized(a, rows, 128)
+    )
+    assert steps(ops.gemm, x, weights(b, 128, 128).T) == expected
+
+
+def test_experts_count_their_own_rows(hopper):
+    x = torch.ones(2 * routes.FEW_ROWS, 128, dtype=torch.bfloat16, device=DEVICE)
+    w, cu = weights("mxfp4", 4, 128, 128).mT, cumulative([0] * 4)
+    assert steps(ops.gemm, x, w, cu_seqlens_m=cu) == [DECODED]
+    assert steps(ops.gemm, x, w, cu_seqlens_m=cu, backend="cute_sm90") == [PASS, TUNED]
+    assert "few rows" in hybrid.explain(ops.gemm, x, w, cu_seqlens_m=cu).declined["cute_sm90"]
+
+
+@pytest.mark.parametrize(
+    ("format", "fused"), [("fp8_1x128", True), ("mxfp8", True), ("nvfp4", False)]
+)
+def test_quantize_to_is_fused_or_follows(hopper, format, fused):
+    after = [] if fused else [("quantize", "triton")]
+    got = steps(ops.gemm_act, randn(64, 64), randn(256, 64).T, "swiglu", quantize_to=format)
+    assert got == [("gemm_act", "cute_sm90"), *after]
+
+
+class _PlainOnly:
+    """Stands in for the Hopper kernel on a CPU: it takes only 16-bit operands."""
+
+    def __getattr__(self, function):
+        return getattr(torch_backend, function)
+
+    def decline(self, problem, device, wanted):
+        return "it is quantized" if problem.b_scales else None
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Forces the dequantizing route with little scratch memory, and logs b's passes."""
+    if not GPU:
+        real = dispatch.adapter
+        monkeypatch.setattr(dispatch, "adapter", lambda n: _PlainOnly() if "cute" in n else real(n))
+    elif not HOPPER:
+        pytest.skip("needs a Hopper GPU")
+    log, dequantize = [], triton_quantize.dequantize
+
+    def logged(out, *arguments, **needed):
+        out.fill_(torch.nan)
+        dequantize(out, *arguments, **needed)
+        if "row_counts" not in needed:
+            log.append(out.isnan().flatten(1).all(1).tolist())
+            assert out.untyped_storage().nbytes() <= chunks.SCRATCH_BYTES
+
+    monkeypatch.setattr(triton_quantize, "dequantize", logged)
+    monkeypatch.setattr(chunks, "SCRATCH_BYTES", 2 * 256 * 128 * 2)
+    monkeypatch.setattr(_execute, "_plans", {})
+    with hybrid.use_backend("cute_sm90"):
+        yield log
+
+
+@pytest.mark.parametrize("a", [None, "nvfp4"])
+def test_chunks_of_experts_skip_those_without_rows(passes, a):
+    lengths = [3, 0, 21, 1, 9]
+    terms = {"alpha": factors(5), "bias": randn(5, 256), "group_order": indices([4, 2, 0, 1, 3])}
+    x, w = rows_of(a, 40, 128), weights("nvfp4", 5, 256, 128).mT
+    check(ops.gemm, x, w, cu_seqlens_m=cumulative(lengths), **terms, ran="cute_sm90")
+    assert passes == [[False, True], [False, False], [False]]
+
+
+def test_chunks_of_experts_share_drow_scale(passes):
+    x, w, amax = randn(40, 128), weights("mxfp4", 3, 256, 128).mT, torch.zeros(3, device=DEVICE)
+    terms = {"row_scale": factors(40), "cu_seqlens_m": cumulative([11, 5, 20]), "amax": amax}
+    dpreact = check(ops.gemm_dact, x, w, randn(40, 256), "gelu", **terms, ran="cute_sm90")[0]
+    peaks = torch.stack([rows.abs().max() for rows in dpreact[:36].split([11, 5, 20])])
+    torch.testing.assert_close(amax, peaks.float(), rtol=2**-7, atol=0)
+    assert len(passes) == 2
+
+
+def test_chunks_of_masked_groups_signal(passes):
+    x, w = quantized("mxfp8", 3, 24, 128), weights("mxfp8", 3, 256, 128).mT
+    groups = {"masked_m": indices([24, 7, 0]), "signals": indices([0, 0, 0]), "sm_count": 4}
+    check(ops.gemm, x, w, **groups, ran="cute_sm90")
+    assert groups["signals"].tolist() == [4, 4, 4] and passes == [[False, False], [True]]
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "fp8_128x128"])
+def test_chunks_of_columns(passes, format):
+    x, w = randn(13, 128), weights(format, 1280, 128).T
+    check(ops.gemm, x, w, bias=randn(1280), c=randn(13, 1280), ran="cute_sm90")
+    assert len(passes) == 3
+    check(ops.gemm_act, x, w, "swiglu", gate_interleave=1, ran="cute_sm90")
+    assert len(passes) == 3 + 3
+    check(ops.gemm_act, x, w, "swiglu", store_preact=False, ran="cute_sm90")
+    assert len(passes) == 3 + 3 + 2 * 3  # each chunk's gates, and its ups

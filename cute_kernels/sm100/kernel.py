@@ -22,6 +22,7 @@ from ..epilogue.staging import Staging, epilogue_routes
 from ..panel import ALIGNMENT
 from ..ring import BARRIER_BYTES, init_barriers
 from ..schedulers.queue import QUEUE_BYTES, TileQueue
+from ..shared_memory import CONTROL_BYTES
 from ..tma import Descriptors
 from ..trace import either, one_lane, times, when
 from ..variant import Variant
@@ -30,7 +31,7 @@ from .accumulators import BARRIERS, Accumulators, RowFragments, init_accumulator
 from .line_scales import LineScales
 from .mainloop import TensorStages, multiply, relay
 from .pair import Pair
-from .resources import CONTROL_BYTES, EPILOGUE_WARPS, WARP_ROWS, TensorMemory, allot
+from .resources import EPILOGUE_WARPS, WARP_ROWS, TensorMemory, allot
 from .scales import Scales
 
 _TMA_WARP, _MMA_WARP, _SCHEDULER_WARP, _FIRST_COPY_WARP = range(EPILOGUE_WARPS, EPILOGUE_WARPS + 4)

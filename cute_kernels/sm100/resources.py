@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import cache
 
 from ..epilogue.buffers import Buffers
-from ..panel import ALIGNMENT, operand_panels
+from ..panel import operand_panels
+from ..shared_memory import SHARED_MEMORY, Resources
 from ..variant import FP4_PAIR, ITEM_BYTES, Variant
 
-SHARED_MEMORY = 227 * 1024
 TENSOR_COLUMNS = 512  # of 128 lanes by 32 bits
 CTA_ROWS = 128  # one per lane of tensor memory
 WARP_ROWS = 32  # the lanes that one warp can reach
@@ -15,7 +15,6 @@ EPILOGUE_WARPS = CTA_ROWS // WARP_ROWS
 STAGE_DEPTH = 128  # bytes along K
 MMA_DEPTH = 32
 MAX_STAGES = 12
-CONTROL_BYTES = 512  # barriers, the tile queue and the address of tensor memory
 
 # An atom is four scales for each of 128 rows. A strip is all the atoms of those rows.
 ATOM_ROWS, ATOM_BYTES, ATOM_COLUMNS = 128, 512, 4
@@ -55,31 +54,6 @@ class TensorMemory:
         return 1 << (used - 1).bit_length()
 
 
-@dataclass(frozen=True)
-class Resources:
-    """Shared memory holds the stages, their scales, each warp's slots and bias, and control."""
-
-    stages: int
-    stage_bytes: int
-    buffers: Buffers
-
-    @property
-    def slots_at(self) -> int:
-        return self.stages * self.stage_bytes + -self.stages * self.stage_bytes % ALIGNMENT
-
-    @property
-    def bias_at(self) -> int:
-        return self.slots_at + EPILOGUE_WARPS * self.buffers.bytes
-
-    @property
-    def control_at(self) -> int:
-        return self.bias_at + EPILOGUE_WARPS * self.buffers.bias_bytes
-
-    @property
-    def bytes(self) -> int:
-        return self.control_at + CONTROL_BYTES
-
-
 def _step_widths(variant: Variant) -> list[int]:
     """A thread holds a whole row of a step, so only the lightest epilogue has room for 64."""
     light = variant.epilogue == "linear" and not (variant.c or variant.symmetric)
@@ -91,7 +65,7 @@ def allot(variant: Variant) -> Resources | None:
     """The best use of shared memory, or None if two stages do not fit."""
     operands = sum(panel.bytes for panel in operand_panels(variant))
     options = (
-        Resources(stages, operands + stage_atoms(variant) * ATOM_BYTES, buffers)
+        Resources(stages, operands + stage_atoms(variant) * ATOM_BYTES, buffers, EPILOGUE_WARPS)
         for cols in _step_widths(variant)
         for inputs in ((1, 2, 3) if variant.c else (0,))
         for outputs in (1, 2)

@@ -1,44 +1,17 @@
 """How a variant spends a Hopper SM's shared memory and registers. No DSL import."""
 
-from dataclasses import dataclass
 from functools import cache
 
 from ..epilogue.buffers import Buffers
 from ..panel import ALIGNMENT, operand_panels, scale_bytes
+from ..shared_memory import SHARED_MEMORY, Resources
 from ..variant import ITEM_BYTES, QUANTIZED_BLOCKS, SCALE_DEPTH, Variant
 
-SHARED_MEMORY = 227 * 1024
 CONSUMERS = 2  # warpgroups
 BLOCK_ROWS = 64  # of one WGMMA
 MAX_STAGES = 16
 MAX_INPUT_SLOTS = 4
-_CONTROL_BYTES = 512  # barriers and the tile queue
 _MAX_ACCUMULATORS = 208  # registers per thread
-
-
-@dataclass(frozen=True)
-class Resources:
-    """Shared memory holds the stages, each consumer's slots, their biases, and control words."""
-
-    stages: int
-    stage_bytes: int
-    buffers: Buffers
-
-    @property
-    def slots_at(self) -> int:
-        return -(-self.stages * self.stage_bytes // ALIGNMENT) * ALIGNMENT
-
-    @property
-    def bias_at(self) -> int:
-        return self.slots_at + CONSUMERS * self.buffers.bytes
-
-    @property
-    def control_at(self) -> int:
-        return self.bias_at + CONSUMERS * self.buffers.bias_bytes
-
-    @property
-    def bytes(self) -> int:
-        return self.control_at + _CONTROL_BYTES
 
 
 def consumer_rows(variant: Variant) -> int:
@@ -75,11 +48,10 @@ def allot(variant: Variant) -> Resources | None:
         for inputs in range(1, MAX_INPUT_SLOTS + 1) if variant.c else [0]:
             for outputs in (1, 2, 3):
                 buffers = Buffers(variant, BLOCK_ROWS, cols, inputs, outputs)
-                free = SHARED_MEMORY - Resources(0, stage_bytes, buffers).bytes
+                free = SHARED_MEMORY - Resources(0, stage_bytes, buffers, CONSUMERS).bytes
                 free -= free % ALIGNMENT
-                options.append(
-                    Resources(min(free // stage_bytes, MAX_STAGES), stage_bytes, buffers)
-                )
+                stages = min(free // stage_bytes, MAX_STAGES)
+                options.append(Resources(stages, stage_bytes, buffers, CONSUMERS))
 
     def merit(option: Resources) -> tuple[int, ...]:
         # Each need is met in turn, before anything gets more than it needs.

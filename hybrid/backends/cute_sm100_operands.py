@@ -11,8 +11,9 @@ import torch
 from ..cute_kernels.sm100.resources import ATOM_BYTES, ATOM_ROWS
 from ..formats import E2M1, FP32
 from ..ops._swizzle import swizzle_scales, swizzled_once
-from ..problem import Epilogue, Grouping, Matrix, Operands, Problem, Scales, Vector
+from ..problem import Epilogue, Grouping, Matrix, Operands, Problem, Scales
 from . import Launch
+from .global_scales import folded_alpha, folded_vector
 
 
 def flaw(problem: Problem) -> str | None:
@@ -45,17 +46,6 @@ def _swizzled(scales: Scales, rows: int, k: int, halves: int, spare: int) -> Mat
     return Matrix(torch.uint8, strips, size, group_stride, size, 1, aligned=True)
 
 
-def _factors(problem: Problem) -> dict[str, int]:
-    """The operands that scale whole matrices, and the stride of each between groups."""
-    factors = {}
-    for name, scales in (("a", problem.a_scales), ("b", problem.b_scales)):
-        if scales and scales.global_scale:
-            factors[f"{name}_global"] = scales.global_scale.group_stride
-    if factors and problem.alpha:
-        factors["alpha"] = problem.alpha.group_stride
-    return factors
-
-
 def lowered(problem: Problem) -> Problem:
     """An unflawed `problem`, as the kernel sees it."""
     a, b = problem.a_scales, problem.b_scales
@@ -67,7 +57,7 @@ def lowered(problem: Problem) -> Problem:
     transposed = replace(of_b, rows=of_b.cols, cols=of_b.rows, row_stride=1, col_stride=of_b.cols)
     return replace(
         problem,
-        alpha=Vector(torch.float32, 1, 0) if _factors(problem) else problem.alpha,
+        alpha=folded_vector(problem),
         k=problem.k // (2 if a.format.element is E2M1 else 1),
         a_scales=Scales(a.format, of_a),
         b_scales=Scales(b.format, transposed),
@@ -79,7 +69,7 @@ def with_lowering(problem: Problem, launch: Launch) -> Launch:
     a, b = problem.a_scales, problem.b_scales
     if not (a and b and a.format.block_k):
         return launch
-    factors, groups, halves = _factors(problem), problem.groups, _halves(problem)
+    groups, halves = problem.groups, _halves(problem)
     blocks = a.format.scale_shape(1, problem.k)[1]
     ragged = problem.grouping is Grouping.VARLEN_M
     a_shape = (groups if a.matrix.group_stride else 1, problem.m, blocks)
@@ -99,19 +89,9 @@ def with_lowering(problem: Problem, launch: Launch) -> Launch:
         of_b = swizzled_once(operands.b_scales.as_strided(b_shape, b_strides), "triton")
         return operands._replace(a_scales=of_a, b_scales=of_b)
 
-    def fold(operands: Operands) -> Operands:
-        alpha, *others = (
-            getattr(operands, name).as_strided((groups,), (stride,))
-            for name, stride in factors.items()
-        )
-        if problem.alpha is None and (operands.alpha != 1 or not others):
-            others.append(operands.alpha)
-        for factor in others:  # there is at least one, so the result is contiguous
-            alpha = alpha * factor
-        return operands._replace(alpha=alpha)
-
     def run(operands: Operands) -> None:
-        operands = swizzle(operands)
-        launch(fold(operands) if factors else operands)
+        if a.global_scale or b.global_scale:
+            operands = operands._replace(alpha=folded_alpha(operands, groups))
+        launch(swizzle(operands))
 
     return run

@@ -8,8 +8,9 @@ from ..config import GemmConfig
 from ..cute_kernels.sm90 import resources
 from ..cute_kernels.variant import Variant
 from ..device import Device
-from ..problem import Grouping, Problem
+from ..problem import Problem
 from .cute_problem import TILE_KNOBS, configured, features, split_flaw
+from .cute_schedule import schedule_flaw, scheduled
 from .cute_sm90_cost import nanoseconds
 
 # (tile_m, tile_n, tile_k, pingpong), and the clusters to try with each
@@ -76,38 +77,16 @@ def _options(
 
 def flaw(problem: Problem, wanted: GemmConfig) -> str | None:
     """Why no config agrees with `wanted`, or None."""
-    if wanted.dynamic and wanted.persistent is False:
-        return "a dynamic schedule must be persistent"
-    if wanted.split_k not in (None, 1) and split_flaw(problem):
-        return split_flaw(problem)
-    return _options(problem, wanted)[1]
-
-
-def _raster(problem: Problem, variant: Variant) -> tuple[str, int]:
-    """Bands cut the shorter side, so that a band's share of that operand stays in L2."""
-    rows = problem.m // problem.groups if problem.grouping is Grouping.VARLEN_M else problem.m
-    if rows > problem.n:
-        return "m", 2048 // (variant.tile_n * variant.cluster_n)
-    return "n", 2048 // (variant.tile_m * variant.cluster_m)
+    return schedule_flaw(problem, wanted) or _options(problem, wanted)[1]
 
 
 def choose(problem: Problem, device: Device, wanted: GemmConfig) -> GemmConfig:
     options, _ = _options(problem, wanted)
     config, variant = min(options, key=lambda o: nanoseconds(problem, o[1], o[0].split_k or 1))
-    raster, swizzle = _raster(problem, variant)
-    persistent = wanted.persistent is not False
-    dynamic = persistent and problem.grouping is not Grouping.BATCH
-    return replace(
-        config,
-        persistent=persistent,
-        dynamic=dynamic if wanted.dynamic is None else wanted.dynamic,
-        raster=wanted.raster or raster,  # type: ignore[arg-type]
-        swizzle=wanted.swizzle or swizzle,
-    )
+    return scheduled(problem, variant, config, wanted)
 
 
 def ranked(problem: Problem, device: Device, wanted: GemmConfig) -> list[GemmConfig]:
     options, _ = _options(problem, wanted)
-    schedule = {knob: value for knob, value in vars(wanted).items() if value is not None}
     options = sorted(options, key=lambda o: nanoseconds(problem, o[1], o[0].split_k or 1))
-    return [choose(problem, device, replace(config, **schedule)) for config, _ in options]
+    return [scheduled(problem, variant, config, wanted) for config, variant in options]

@@ -6,7 +6,7 @@ goes into alpha. The scratch memory is a's values, and one chunk of b's at a tim
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, reduce
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,8 +14,9 @@ from torch import Tensor
 
 from .. import dispatch
 from ..backends import Launch
+from ..backends.global_scales import folded_alpha, folded_vector
 from ..formats import E4M3
-from ..problem import Grouping, Matrix, Operands, Problem, Vector
+from ..problem import Grouping, Matrix, Problem
 from . import chunks
 from .direct import Request, Route, direct
 
@@ -51,19 +52,8 @@ def dequantized(problem: Problem) -> Problem:
         problem.b_scales.matrix.group_stride
     ):  # an expanded batch of elements may have its own scales
         b = replace(b, group_stride=b.rows * b.row_stride)
-    alpha = problem.alpha
-    if any(scales and scales.global_scale for scales in (problem.a_scales, problem.b_scales)):
-        alpha = Vector(torch.float32, 1, 0)
+    alpha = folded_vector(problem)
     return replace(problem, a=a, b=_transposed(b), alpha=alpha, a_scales=None, b_scales=None)
-
-
-def _folded_alpha(x: Operands, groups: int) -> Tensor:
-    """alpha times the global scales, contiguous and with one entry for each group."""
-    factors = [t.reshape(-1) for t in (x.a_global, x.b_global, x.alpha) if isinstance(t, Tensor)]
-    product = reduce(torch.mul, factors).expand(groups)
-    if not isinstance(x.alpha, Tensor) and x.alpha != 1:
-        product = product * x.alpha
-    return product.contiguous()
 
 
 def _batch(x: Tensor, count: int) -> Tensor:
@@ -110,7 +100,7 @@ def _plan(request: Request, problem: Problem, plain: Problem, gemm: dispatch.Dec
         zero_outside = plan_schedule(replace(plain, group_order=None), 1)
 
     def launch(x: Any) -> None:
-        alpha = x.alpha if plain.alpha is problem.alpha else _folded_alpha(x, problem.groups)
+        alpha = x.alpha if plain.alpha is problem.alpha else folded_alpha(x, problem.groups)
         whole = x._replace(
             a=a_values(x), alpha=alpha, a_scales=None, b_scales=None, a_global=None, b_global=None
         )

@@ -16,10 +16,12 @@ int _cudaGetDevice(int* device) { return *device = 0; }
 #define IGNORED(name) int name() { return 0; }
 IGNORED(CuteDSLRT_TVMFFISetRaisedCudaError)
 IGNORED(_cuKernelGetAttribute)
+IGNORED(_cuTensorMapEncodeTiled)
 IGNORED(_cudaDeviceGetAttribute)
 IGNORED(_cudaFuncSetAttribute)
 IGNORED(_cudaKernelSetAttributeForDevice)
 IGNORED(_cudaLibraryGetKernel)
 IGNORED(_cudaSetDevice)
+IGNORED(cuda_dialect_assert_success)
 IGNORED(cuda_dialect_unload_library_once)
 }

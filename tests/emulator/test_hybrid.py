@@ -1,0 +1,97 @@
+"""Our own SM100 kernel in the emulator: each block-scaled family, and planted mistakes."""
+
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import tvm_ffi
+
+import hybrid
+from hybrid import ops
+from hybrid._rehearsal import TARGETS, kernels
+from hybrid.cute_kernels.arguments import Addresses, Geometry
+from hybrid.ops import _execute
+
+from ..cute.families import FAMILIES
+from ..cute.sm100_families import QUANTIZED
+from ..helpers import cumulative, factors, indices, randn
+from ..quant_gemm.cases import check, poison_rows, rows_of, weights
+from . import backend, faults, hopper
+from .host import dry_launch
+
+pytestmark = pytest.mark.timeout(120, method="thread")
+
+# Every CTA runs several tiles, and K has more blocks than any config has stages.
+FEW_SMS = {"ran": "cute_sm100", "backend": "cute_sm100", "sm_count": 4}
+M, N, K = 541, 584, 2336
+LENGTHS = [0, 1, 290, 64, 0, 129]
+formats = pytest.mark.parametrize("format", ["mxfp8", "mxfp4", "nvfp4"])
+
+
+def emulated(*args, plant=None, **kwargs):
+    """A checked call, on launch plans of its own so that a planted fault stays here."""
+    with mock.patch.object(_execute, "_plans", {}), backend.emulating(plant), hopper.checked():
+        check(*args, **kwargs, **FEW_SMS)
+
+
+@pytest.mark.gpu
+@formats
+def test_grouped(format):
+    a, w = rows_of(format, sum(LENGTHS) + 5, K), weights(format, len(LENGTHS), N, K)
+    poison_rows(a, indices(range(sum(LENGTHS) + 5)) >= sum(LENGTHS))
+    emulated(ops.gemm, a, w.mT, cu_seqlens_m=cumulative(LENGTHS))
+
+
+@pytest.mark.gpu
+@formats
+def test_masked_with_signals(format):
+    lengths = indices(LENGTHS)
+    a, w = rows_of(format, len(LENGTHS), 300, K), weights(format, len(LENGTHS), N, K)
+    poison_rows(a, indices(range(300)) >= lengths[:, None])
+    signals = torch.zeros_like(lengths)
+    emulated(ops.gemm, a, w.mT, masked_m=lengths, signals=signals)
+    assert signals.tolist() == [FEW_SMS["sm_count"]] * len(LENGTHS)
+
+
+@pytest.mark.gpu
+@formats
+def test_gated_forward(format):
+    emulated(ops.gemm_act, rows_of(format, M, K), weights(format, 2 * N, K).T, "swiglu")
+
+
+@pytest.mark.gpu
+@formats
+def test_gated_backward(format):
+    a, w = rows_of(format, M, K), weights(format, N, K)
+    emulated(ops.gemm_dact, a, w.T, randn(M, 2 * N), "swiglu", row_scale=factors(M))
+
+
+def dense(plant):
+    config = hybrid.GemmConfig(tile_m=128, tile_n=128, split_k=1)
+    a, w = rows_of("mxfp8", M, K), weights("mxfp8", N, K)
+    emulated(ops.gemm, a, w.T, config=config, plant=plant)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fault", faults.WRONG_RESULTS)
+def test_a_planted_fault_fails_the_op_test(fault):
+    dense(None)
+    with pytest.raises(AssertionError) as caught:
+        dense(faults.WRONG_RESULTS[fault])
+    assert not isinstance(caught.value, hopper.KernelFault)
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize(("family", "ctas"), [("dense", 1), ("gather_dact", 2), ("nvfp4", 2)])
+def test_our_host_code_loads_the_hopper_cubin(family, ctas, tmp_path):
+    call = partial((FAMILIES | QUANTIZED)[family], 512, 8)
+    variant = next(
+        v for v in kernels(call, TARGETS["sm_100a"], any_size=True) if v.mma_ctas == ctas
+    )
+    kernel = backend.kernel(variant)
+    code, _ = kernel.for_hopper()
+    assert code.count(hopper.MARKERS) == 1
+    arguments = list(Addresses()), 1.0, 1.0, tvm_ffi.convert(Geometry()), 0
+    binary, _ = dry_launch(code, kernel.ptx, tmp_path, *arguments)
+    assert (binary[:4], binary[49]) == (b"\x7fELF", 90)

@@ -79,7 +79,7 @@ class _Search:
 
     def remembered(self) -> routes.Route | None:
         winner = _winners.load(self._key)
-        return winner and (self._route(winner) or self.default)
+        return None if winner is None else self._route(winner) or self.default
 
     def plan(self) -> Launch:
         settled: Launch | None = None

@@ -43,7 +43,7 @@ class _Rows:
         self.a = _randn(_M, _K)
         self.b = _randn(*([_GROUPS] if grouped else []), _K, n, depth=_K)
         index = torch.randint(_M, (_M,), dtype=torch.int32)
-        self.groups = {"cu_seqlens_m": _boundaries(), "a_idx": index} if grouped else {}
+        self.groups: Any = {"cu_seqlens_m": _boundaries(), "a_idx": index} if grouped else {}
 
     def product(self, dtype: torch.dtype) -> Tensor:
         a, b = self.a.to(dtype), self.b.to(dtype)

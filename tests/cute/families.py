@@ -35,3 +35,19 @@ FAMILIES = {
     ),
     "masked": lambda m, g: ops.gemm(x(g, m, H), x(g, I, H).mT, masked_m=ints(g), signals=ints(g)),
 }
+
+
+def _fp8(format, *shape):
+    return ops.quantize(x(*shape), format)
+
+
+QUANTIZED = {
+    "rows": lambda m, g: ops.gemm(_fp8("fp8_row", m, H), _fp8("fp8_row", H, H).T),
+    "grouped_blocks": lambda m, g: ops.gemm(
+        _fp8("fp8_1x128", m, I), _fp8("fp8_128x128", g, H, I).mT, cu_seqlens_m=ints(g + 1)
+    ),
+    "to_mxfp8": lambda m, g: ops.gemm_act(x(m, H), x(8 * I, H).T, "swiglu", quantize_to="mxfp8"),
+    "blocks_to_blocks": lambda m, g: ops.gemm_act(
+        _fp8("fp8_1x128", m, H), _fp8("fp8_128x128", 8 * I, H).T, "swiglu", quantize_to="fp8_1x128"
+    ),
+}

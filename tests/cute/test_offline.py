@@ -9,12 +9,12 @@ import pytest
 import torch
 import triton
 
-from hybrid import GemmConfig
+from hybrid import GemmConfig, explain
 from hybrid._rehearsal import TARGETS, kernels, problems
 from hybrid.backends import cute_sm90
 from hybrid.problem import Operands
 
-from .families import FAMILIES, ints
+from .families import FAMILIES, QUANTIZED, ints
 
 pytest.importorskip("cutlass")
 pytestmark = [pytest.mark.offline, pytest.mark.filterwarnings("error::DeprecationWarning")]
@@ -32,12 +32,13 @@ def assert_good_code(variant, folder):
 
     compile_kernel(variant, "sm_90a", f"--keep-cubin --dump-dir {folder}")
     (cubin,) = folder.glob("*.cubin")
-    assert re.search(r"STACK:(\d+)", dump("-res-usage", cubin))[1] == "0", f"{variant} spills"
     sass = dump("-sass", cubin)
     # When ptxas cannot prove that the accumulators are left alone, it waits after every WGMMA.
     multiplies, waits = len(re.findall(r"\b[HQ]GMMA\.", sass)), sass.count("WARPGROUP.DEPBAR")
     assert 0 < waits <= max(multiplies // 2, 2), f"{variant}: {waits} waits, {multiplies} WGMMAs"
     assert "UTMALDG" in sass and "UTMASTG" in sass
+    spilled = int(re.search(r"STACK:(\d+)", dump("-res-usage", cubin))[1])
+    assert not spilled, f"{spilled} bytes spill in {variant}"
 
 
 @each_family
@@ -45,6 +46,14 @@ def assert_good_code(variant, folder):
 def test_the_chosen_kernel_neither_spills_nor_serialises(family, rows, tmp_path):
     (variant,) = kernels(partial(FAMILIES[family], rows, 8), HOPPER, any_size=False)
     assert_good_code(variant, tmp_path)
+
+
+@pytest.mark.parametrize("family", QUANTIZED)
+def test_the_chosen_fp8_kernel_neither_spills_nor_serialises(family, tmp_path, monkeypatch):
+    monkeypatch.setattr("hybrid.ops._execute.describe", lambda device: HOPPER.device)
+    gemm = explain(QUANTIZED[family], 8192, 8).steps[-1]
+    assert gemm.backend == "cute_sm90" and (gemm.problem.b_scales or gemm.problem.quantize_to)
+    assert_good_code(cute_sm90.variant(gemm.problem, gemm.config), tmp_path)
 
 
 class Requested(Exception):

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
-from hybrid import _records, ops
+from hybrid import _records, explain, ops
 from hybrid._cli import selftest
 from hybrid._rehearsal import TARGETS
 from hybrid._selftest_record import passed, record_pass
@@ -27,6 +28,22 @@ def own_cache(tmp_path, monkeypatch):
 def test_each_reference_agrees_with_the_cpu_backend(family):
     outcome = selftest.check(family, "torch", CPU)
     assert outcome.result == "pass" and 0 < outcome.error <= outcome.bound < 0.1, outcome
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_the_tuned_backend_takes_each_family_in_several_configs(arch, monkeypatch):
+    pytest.importorskip("cutlass")
+    backend, gpu = TARGETS[arch]
+    monkeypatch.setattr("hybrid.ops._execute.describe", lambda device: gpu)
+    for family, make in selftest.FAMILIES.items():
+        with FakeTensorMode():
+            trial = make()
+        runs = selftest._runs(trial, backend, gpu)
+        for config, sm_count in runs:
+            plan = explain(trial.call, backend=backend, config=config, sm_count=sm_count)
+            assert (plan.backend, plan.config) == (backend, config), family
+        assert len({config for config, _ in runs}) > 1, family
 
 
 @pytest.mark.parametrize("fault", [1.03, torch.nan])

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache
 from itertools import product
+from typing import Any
 
 from ..config import GemmConfig
 from ..cute_kernels.sm100 import resources
@@ -48,7 +49,8 @@ def _buildable(
     """The configs that agree with `wanted`, and why the nearest of the others cannot be built."""
     depth = resources.STAGE_DEPTH // ITEM_BYTES[needed.a.dtype] * _values_per_item(needed)
     knobs = {knob: getattr(wanted, knob) for knob in TILE_KNOBS}
-    fixed = {"tile_k": depth} | {knob: value for knob, value in knobs.items() if value is not None}
+    fixed: dict[str, Any] = {knob: value for knob, value in knobs.items() if value is not None}
+    fixed.setdefault("tile_k", depth)
     splits = (wanted.split_k,) if wanted.split_k else _SPLITS if splittable else (1,)
     nearest_first = sorted(DEFAULTS, key=lambda default: default.tile_m != wanted.tile_m)
     configs = (replace(c, **fixed, split_k=split) for c, split in product(nearest_first, splits))

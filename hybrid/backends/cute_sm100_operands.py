@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from ..cute_kernels.sm100.resources import ATOM_BYTES, ATOM_ROWS
+from ..cute_kernels.sm100.resources import ATOM_BYTES, ATOM_ROWS, MMA_DEPTH
 from ..formats import E2M1, FP32
 from ..ops._swizzle import swizzle_scales, swizzled_once
 from ..problem import Epilogue, Grouping, Matrix, Operands, Problem, Scales
@@ -30,6 +30,11 @@ def flaw(problem: Problem) -> str | None:
         return f"no MMA multiplies {a.name} by {b.name}"
     if problem.grouping is Grouping.VARLEN_K or problem.a_idx:
         return "cu_seqlens_k and a_idx need 16-bit operands"
+    if problem.b_scales.swizzled:
+        if not (problem.a_scales.matrix.aligned and problem.b_scales.matrix.aligned):
+            return "the scales do not start on a 16-byte boundary"
+        if problem.k % (depth := MMA_DEPTH * a.element.per_byte):
+            return f"K is no multiple of {depth}, so an MMA would read the padding of the scales"
     return None
 
 
@@ -67,7 +72,7 @@ def lowered(problem: Problem) -> Problem:
 def with_lowering(problem: Problem, launch: Launch) -> Launch:
     """Turns a `launch` of ``lowered(problem)`` into one of `problem`."""
     a, b = problem.a_scales, problem.b_scales
-    if not (a and b and a.format.block_k):
+    if not (a and b and a.format.block_k) or b.swizzled:
         return launch
     groups, halves = problem.groups, _halves(problem)
     blocks = a.format.scale_shape(1, problem.k)[1]

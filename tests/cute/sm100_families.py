@@ -1,5 +1,7 @@
 """The kernel families that only Blackwell has, in the form of `families`."""
 
+from functools import partial
+
 import torch
 
 from hybrid import QuantizedTensor, ops
@@ -13,6 +15,25 @@ def q(name, *shape):
     data = torch.empty(*batch, rows, k // format.element.per_byte, dtype=format.element.raw)
     scales = torch.empty(*batch, *format.scale_shape(rows, k), dtype=format.scale.raw)
     return QuantizedTensor(data, scales, name, fp32(()) if format.two_level else None)
+
+
+def flashinfer_call(a, b, masked_m, c_dtype, tile, cluster):
+    """FlashInfer's masked GEMM on two batches, and its zeroed output as (l, m, n)."""
+    format, shape = FORMATS[a.format], (len(a), a.shape[1], b.shape[1])
+    out = torch.zeros(shape, device=a.device).to(getattr(torch, c_dtype))
+    call = partial(
+        ops.grouped_gemm_nt_masked,
+        *((t.data.permute(1, 2, 0), ops.swizzle_scales(t.scales, backend="torch")) for t in (a, b)),
+        *(out.permute(1, 2, 0), masked_m),
+        ab_dtype=str(format.element.native).removeprefix("torch.").removesuffix("_x2"),
+        sf_dtype=str(format.scale.native).removeprefix("torch."),
+        c_dtype=c_dtype,
+        sf_vec_size=format.block_k,
+        alpha=a.global_scale * b.global_scale if format.two_level else None,
+        mma_tiler_mn=(tile, tile),
+        cluster_shape_mn=(cluster, cluster),
+    )
+    return call, out
 
 
 def _dense(name):

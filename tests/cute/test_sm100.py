@@ -10,6 +10,7 @@ from hybrid import GemmConfig, ops
 from hybrid.backends import cute_sm100
 from hybrid.backends.cute_sm100_heuristic import DEFAULTS
 from hybrid.ops import _execute
+from tests import reference
 from tests.helpers import (
     DEVICE,
     assert_same_bits,
@@ -22,6 +23,8 @@ from tests.helpers import (
     randn,
 )
 from tests.quant_gemm import cases
+
+from .sm100_families import flashinfer_call
 
 pytestmark = pytest.mark.gpu
 
@@ -124,6 +127,18 @@ def test_grouped_gates_and_ups_have_their_own_scales(config, formats):
     b = cases.weights(formats[1], len(LENGTHS), 2 * 168, 416)
     call = {"cu_seqlens_m": cumulative(LENGTHS), "config": config}
     cases.check(ops.gemm_act, a, b.mT, "swiglu", **call, **FEW_SMS)
+
+
+@pytest.mark.parametrize("c_dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+@pytest.mark.parametrize(("format", "hints"), [("mxfp8", (128, 1)), ("nvfp4", (256, 2))])
+def test_flashinfer_operands_in_place(format, hints, c_dtype):
+    a, b = cases.rows_of(format, 2, 300, 320), cases.weights(format, 2, 272, 320)
+    call, out = flashinfer_call(a, b, indices([300, 7]), c_dtype, *hints)
+    assert [step.backend for step in hybrid.explain(call).steps] == ["cute_sm100"]
+    call()
+    exact = cases.values(a) @ cases.values(b).mT
+    exact[1, 7:] = 0
+    reference.assert_accurate(out.float(), exact, exact.float().to(out.dtype).float(), depth=320)
 
 
 def test_split_k_of_block_scaled_operands():

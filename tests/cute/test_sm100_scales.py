@@ -5,10 +5,14 @@ import torch
 
 import hybrid
 from hybrid import ops
+from hybrid._rehearsal import TARGETS
 from hybrid.backends.cute_sm100_operands import lowered, with_lowering
+from hybrid.ops import _execute
 from hybrid.problem import Operands
-from tests.helpers import cumulative, factors
+from tests.helpers import cumulative, factors, indices
 from tests.quant_gemm import cases
+
+from .sm100_families import flashinfer_call
 
 
 def lower(op, a, w, *args, alpha, **kwargs):
@@ -58,3 +62,27 @@ def test_a_weight_is_swizzled_once():
     assert first.b_scales is second.b_scales
     assert (problem.a_scales.matrix.group_stride, problem.b_scales.matrix.group_stride) == (512, 0)
     assert (problem.alpha, first.alpha) == (None, 1.0)
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
+def test_flashinfer_tensors_and_hints_reach_the_kernel_as_they_are(format, monkeypatch):
+    launches = []
+
+    def plan(problem, variant, *_):
+        return lambda operands: launches.append((problem, variant, operands))
+
+    monkeypatch.setattr("hybrid.backends.cute_plan.plan", plan)
+    monkeypatch.setattr(_execute, "describe", lambda _: TARGETS["sm_100a"].device)
+    monkeypatch.setattr(_execute, "_plans", {})
+    a, b = cases.rows_of(format, 2, 130, 320), cases.weights(format, 2, 272, 320)
+    call, _ = flashinfer_call(a, b, indices([130, 7]), "float8_e5m2", tile=256, cluster=4)
+    call(backend="cute_sm100")
+
+    ((problem, variant, x),) = launches
+    given = (*call.args[0], *call.args[1], call.args[2])
+    passed = (x.a, x.a_scales, x.b, x.b_scales, x.out)
+    assert [t.data_ptr() for t in passed] == [t.data_ptr() for t in given]
+    assert problem.a_scales.matrix.group_stride == given[1].stride(0)
+    assert problem.b_scales.matrix.col_stride == given[3].stride(1)
+    shape = (variant.mma_ctas, variant.tile_n, variant.cluster_m, variant.cluster_n)
+    assert shape == (2, 256, 4, 4)

@@ -156,7 +156,8 @@ ENTRY void emulate_exit(u32 site) {
   if (atomicAdd(&state().exited, 1) + 1 < blockDim.x * blockDim.y * blockDim.z) return;
   __threadfence();
   const volatile State& mine = state();
-  if (mine.allocated) fail(site, "leaked {} columns of tensor memory", UNIT * __popc(mine.allocated));
+  if (mine.allocated)
+    fail(site, "leaked {} columns of tensor memory", UNIT * __popc(mine.allocated));
   atomicExch(&arena().taken[mine.slot], 0);
 }
 
@@ -165,7 +166,9 @@ PORTABLE void Team::sync() const {
 }
 
 __device__ inline u32 job_status() { return *static_cast<volatile u32*>(&state().job_status); }
-__device__ inline bool take_job() { return atomicCAS(&state().job_status, OFFERED, TAKEN) == OFFERED; }
+__device__ inline bool take_job() {
+  return atomicCAS(&state().job_status, OFFERED, TAKEN) == OFFERED;
+}
 
 OUTLINED void run_job(Team team) {
   __threadfence();

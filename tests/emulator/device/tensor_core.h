@@ -143,7 +143,8 @@ struct Mma {
 };
 
 // In a pair, each CTA holds 128 rows of A and D, half of B's rows, and all of B's scales.
-PORTABLE void mma(u32 site, Team team, const Cta* ctas, u32 count, const Mma& op, Scratch& scratch) {
+PORTABLE void mma(u32 site, Team team, const Cta* ctas, u32 count, const Mma& op,
+                  Scratch& scratch) {
   Instruction form;
   if (!form.decode(site, op.instruction, op.kind, op.block, count)) return;
   if (op.d % 4) {

@@ -13,6 +13,7 @@ from . import ptx
 from .arguments import Arguments, ScaleSteps
 from .columns import product_column
 from .load import COPY_WARPS, Stages
+from .panel import SCALE_RUN
 from .ring import Cursor, barrier_at
 from .schedulers.queue import Tile
 from .trace import Var, clamp, either, times, when, where
@@ -54,14 +55,14 @@ class _Share:
     def spread(self, indices: list[Any]) -> Callable[[int], Any]:
         """Where each of this thread's copies finds its line in a, counted in 16 bytes."""
         pitch = Int32(self._arguments.geometry.a.pitch >> 4)
-        starts = [index * pitch for index in indices]
 
-        def shuffled(line: int) -> Any:
-            return cute.arch.shuffle_sync(starts[line // 32], self._my_line + line % 32)
+        def shuffled(values: list[Any], line: int) -> Any:
+            return cute.arch.shuffle_sync(values[line // 32], self._my_line + line % 32)
 
         if len(self._copies) > self._spare_registers:
-            return shuffled
-        return {line: shuffled(line) for line in self._copies}.__getitem__
+            return lambda line: shuffled(indices, line) * pitch
+        starts = [index * pitch for index in indices]
+        return {line: shuffled(starts, line) for line in self._copies}.__getitem__
 
     def gather(self, base: Any, start_of: Callable[[int], Any], first_inner: Any) -> None:
         panel, inner = self._panel, first_inner + self._my_inner
@@ -83,52 +84,70 @@ class _Share:
 
 
 class _Scales:
-    """One thread's scales of a tile. Those of rows and columns that do not exist are zero."""
+    """One warp's scales of a tile. Those of rows and columns that do not exist are zero.
+
+    Scales are row-major, so a stage's worth would take a sector from every row. They are therefore
+    fetched a run of stages ahead, with neighbouring lanes along K.
+    """
 
     def __init__(
         self, stages: Stages, arguments: Arguments, tile: Tile, share: _Share, rows: list[Any]
     ) -> None:
-        variant, lane = stages.variant, cute.arch.lane_idx()
         self._stages, self._arguments, self._tile = stages, arguments, tile
-        self._row, self._rows = share.first_line + lane, rows
-        self._entry = lane + 32 * share.warp
-        self._entries = variant.tile_n // variant.cols_per_scale
-        self._cols = []
-        for first in range(0, self._entries, 32 * COPY_WARPS):
-            column = (self._entry + first) * variant.cols_per_scale
-            column, exists = product_column(variant, arguments.geometry.n, tile.n, column)
-            self._cols.append(where(exists, column, -1))
+        self._share, self._rows = share, rows
 
-    def _copy(self, to: Any, address: Any, steps: ScaleSteps, line: Any, block: Any) -> None:
-        source = address + steps.group * self._tile.group + steps.block * block
-        source = source + Int64(Uint32(steps.line)) * Int64(Uint32(line >> Int32(steps.shift)))
-        ptx.copy_async(to, source, 4, where(line >= 0, 4, 0))
+    def copy(self, first_slot: Any, first_block: Any) -> None:
+        """Call it with the stage of `first_block` free: the run's slots then are, too."""
+        stages, tile = self._stages, self._tile
+        # Read afresh, or every address below is hoisted out of the K loop, and spilled.
+        lane = ptx.asm("mov.u32 $0, %laneid;", results=[Int32])[0]
+        variant, at, geometry = stages.variant, self._arguments.at, self._arguments.geometry
+        ahead, my_line = lane & (SCALE_RUN - 1), lane >> (SCALE_RUN.bit_length() - 1)
+        slot = first_slot + ahead
+        for_a, for_b = stages.scales(
+            where(slot < stages.scale_slots, slot, slot - stages.scale_slots)
+        )
+        in_tile = first_block + ahead < stages.blocks(tile)
+        block = (tile.first_k >> (SCALE_DEPTH.bit_length() - 1)) + first_block + ahead
 
-    def copy(self, slot: Any, k: Any) -> None:
-        at, geometry = self._arguments.at, self._arguments.geometry
-        block = k >> (SCALE_DEPTH.bit_length() - 1)
-        for_a, for_b = self._stages.scales(slot)
-        for i, row in enumerate(self._rows):
-            self._copy(for_a + 4 * (self._row + 32 * i), at.a_scales, geometry.a_scales, row, block)
-        for i, col in enumerate(self._cols):
-            entry = self._entry + 32 * COPY_WARPS * i
-            with when(entry < self._entries):
-                self._copy(for_b + 4 * entry, at.b_scales, geometry.b_scales, col, block)
-            cute.arch.sync_warp()
+        def copy_lines(to: Any, origin: Any, steps: ScaleSteps, lines: Any, count: Any) -> None:
+            """Lane i holds the i-th of `lines`, of which the first `count` have a place."""
+            origin = origin + steps.group * tile.group + steps.block * block
+            for i in times(clamp((count * SCALE_RUN + 31) >> 5, 0, SCALE_RUN)):
+                place = i * (32 // SCALE_RUN) + my_line
+                line = cute.arch.shuffle_sync(lines, place)
+                source = origin + steps.line * (line >> Int32(steps.shift))
+                ptx.copy_async(
+                    to + 4 * place, source, 4, where(line >= 0, 4, 0), in_tile & (place < count)
+                )
+
+        for i, rows in enumerate(self._rows):
+            first = self._share.first_line + 32 * i
+            copy_lines(for_a + 4 * first, at.a_scales, geometry.a_scales, rows, Int32(32))
+        entries = variant.tile_n // variant.cols_per_scale
+        for first in range(0, entries, 32 * COPY_WARPS):
+            first = first + 32 * self._share.warp
+            column = (first + lane) * variant.cols_per_scale
+            column, exists = product_column(variant, geometry.n, tile.n, column)
+            columns = where(exists, column, -1)
+            copy_lines(for_b + 4 * first, at.b_scales, geometry.b_scales, columns, entries - first)
 
 
 def copy_stages(stages: Stages, arguments: Arguments, tiles: Iterator[Tile], warp: Any) -> None:
     """A copy warp's whole life. `warp` counts from 0 to COPY_WARPS."""
     variant, cursor, share = stages.variant, Cursor(stages.count), _Share(stages, arguments, warp)
+    scale_cursor = Cursor(stages.scale_slots)
 
     def fill(
-        start_of: Callable[[int], Any], first_inner: Any, scales: _Scales | None = None
+        start_of: Callable[[int], Any], first_inner: Any, block: Any, scales: _Scales | None = None
     ) -> None:
         cursor.wait_emptied(stages.emptied)
         if variant.a_idx:
             share.gather(stages.base + cursor.slot * stages.bytes, start_of, first_inner)
         if scales:
-            scales.copy(cursor.slot, first_inner)
+            with when((block & (SCALE_RUN - 1)) == 0):
+                scales.copy(scale_cursor.slot, block)
+            scale_cursor.advance()
         # Each thread arrives when its own copies have landed, beside TMA's bytes.
         cute.arch.cp_async_mbarrier_arrive_noinc(barrier_at(cursor.barrier(stages.filled)))
         cursor.advance()
@@ -142,7 +161,7 @@ def copy_stages(stages: Stages, arguments: Arguments, tiles: Iterator[Tile], war
             for block in times(stages.blocks(tile)):
                 start_of = share.spread(share.checked([index.get() for index in coming]))
                 following = share.fetch_indices(tile.first_k + (block + 1) * variant.tile_k, end)
-                fill(start_of, row)
+                fill(start_of, row, block)
                 for index, value in zip(coming, following, strict=True):
                     index.set(value)
         else:
@@ -150,6 +169,6 @@ def copy_stages(stages: Stages, arguments: Arguments, tiles: Iterator[Tile], war
             scales = _Scales(stages, arguments, tile, share, indices) if variant.b_scales else None
             start_of = share.spread(indices)
             for block in times(stages.blocks(tile)):
-                fill(start_of, tile.first_k + block * variant.tile_k, scales)
+                fill(start_of, tile.first_k + block * variant.tile_k, block, scales)
     cute.arch.cp_async_commit_group()
     cute.arch.cp_async_wait_group(0)

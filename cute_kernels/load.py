@@ -6,7 +6,7 @@ from typing import Any
 from cutlass import Int32, cute
 
 from .arguments import Geometry
-from .panel import operand_panels, scale_bytes
+from .panel import SCALE_RUN, operand_panels, scale_bytes
 from .ring import BARRIER_BYTES, Cursor, arrive, barrier_at, init_barriers
 from .schedulers.queue import Tile, cluster_position
 from .tma import Descriptors, Place, Route
@@ -40,13 +40,14 @@ def cta_mask(count: int, stride: int, index: Any, indices: int, step: int) -> An
 
 
 class Stages:
-    """The ring. A stage is a's panel, then b's. The stages' scales follow the last stage."""
+    """The ring. A stage is a's panel, then b's. A longer ring of scales follows it."""
 
     def __init__(self, variant: Variant, count: int, base: Any, barriers: Any) -> None:
         self.variant = variant
         self.count = count
         self.a, self.b = operand_panels(variant)
         self.bytes = self.a.bytes + self.b.bytes
+        self.scale_slots = count + SCALE_RUN - 1
         self.base = base
         self.filled = barriers
         self.emptied = barriers + count * BARRIER_BYTES
@@ -58,7 +59,7 @@ class Stages:
         init_barriers(self.emptied, self.count, consumer_warps * self.variant.cluster_size)
 
     def scales(self, slot: Any) -> tuple[Any, Any]:
-        """The addresses of a stage's fp32 scales: one per row of a, and b's."""
+        """The addresses of a scale slot's fp32 scales: one per row of a, and b's."""
         first = self.base + self.count * self.bytes + slot * scale_bytes(self.variant)
         return first, first + 4 * self.variant.tile_m
 

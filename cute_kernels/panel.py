@@ -8,6 +8,7 @@ from typing import Any
 from .variant import ITEM_BYTES, Storage, Variant
 
 ALIGNMENT = 1024  # the period of the widest swizzle
+SCALE_RUN = 8  # scales are fetched for this many stages at once: a sector of each row
 _SWIZZLED_BITS = 0x70
 
 
@@ -85,5 +86,6 @@ def operand_panels(variant: Variant) -> tuple[Panel, Panel]:
 
 
 def scale_bytes(variant: Variant) -> int:
-    """What one stage's scales take."""
-    return 4 * (variant.tile_m + variant.tile_n) if variant.b_scales else 0
+    """What one stage's fp32 scales take: a's, b's, and padding that staggers the stages' banks."""
+    words = variant.tile_m + variant.tile_n // variant.cols_per_scale
+    return 4 * (-(-words // 32) * 32 + 32 // SCALE_RUN) if variant.b_scales else 0

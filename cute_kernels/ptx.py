@@ -70,10 +70,13 @@ def store_global(address: Any, word: Any, size: int) -> None:
     asm(f"st.global.{_access(size)} [$0], $1;", Int64(address), word)
 
 
-def copy_async(destination: Any, source: Any, size: int, valid_bytes: Any) -> None:
+def copy_async(
+    destination: Any, source: Any, size: int, valid_bytes: Any, condition: Any = True
+) -> None:
     """Starts a copy from global memory that reads `valid_bytes` of `size` and zeroes the rest."""
-    text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B [$0], [$1], {size}, $2;"
-    asm(text, Int32(destination), Int64(source), Int32(valid_bytes))
+    copy = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B [$0], [$1], {size}, $2;"
+    text = f"{{ .reg .pred p; setp.ne.b32 p, $3, 0; @p {copy} }}"
+    asm(text, Int32(destination), Int64(source), Int32(valid_bytes), Int32(condition))
 
 
 def copy_piece_async(destination: Any, origin: Any, piece: Any) -> None:

@@ -46,9 +46,9 @@ def arrive_at(barrier: Any, cta: Any) -> None:
 class Cursor:
     """One role's position in a ring: a slot, and the parity of the laps that it has made."""
 
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, start: Any = 0) -> None:
         self._slots = slots
-        self._slot, self._lap = Var(0), Var(0)
+        self._slot, self._lap = Var(start), Var(0)
 
     @property
     def slot(self) -> Any:

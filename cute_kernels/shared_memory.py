@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from .epilogue.buffers import Buffers
-from .panel import ALIGNMENT
+from .panel import ALIGNMENT, SCALE_RUN, scale_bytes
 
 SHARED_MEMORY = 227 * 1024
 CONTROL_BYTES = 512  # barriers and the tile queue
@@ -20,7 +20,8 @@ class Resources:
 
     @property
     def slots_at(self) -> int:
-        return -(-self.stages * self.stage_bytes // ALIGNMENT) * ALIGNMENT
+        ahead = (SCALE_RUN - 1) * scale_bytes(self.buffers.variant)
+        return -(-(self.stages * self.stage_bytes + ahead) // ALIGNMENT) * ALIGNMENT
 
     @property
     def bias_at(self) -> int:

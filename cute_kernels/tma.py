@@ -29,6 +29,7 @@ from .variant import FP4_PAIR, FP8, FP8_E5M2
 DTYPES = {FP8: Float8E4M3FN, "bfloat16": BFloat16, "float16": Float16, "float32": Float32}
 DTYPES |= {FP8_E5M2: Uint8, FP4_PAIR: Uint8}
 _SWIZZLES = {32: TensorMapSwizzle.s32b, 64: TensorMapSwizzle.s64b, 128: TensorMapSwizzle.s128b}
+_WHOLE_LINE, _NEXT_LINE = TensorMapL2Promotion.l2_128b, TensorMapL2Promotion.l2_256b
 _SMALL_BOX = 32
 _WINDOW = 2**30
 _WRAP = 2**64 // _WINDOW
@@ -133,7 +134,7 @@ class Route:
             [stride // 16 for _, stride in dimensions],
             [panel.line_items, self._lines_moved(extent)] + [1] * (len(dimensions) - 1),
             swizzle=_SWIZZLES[panel.line_bytes],
-            l2_promotion=TensorMapL2Promotion.l2_256b,
+            l2_promotion=_NEXT_LINE if panel.line_bytes == 128 else _WHOLE_LINE,
         )
 
     def _boxes(self, place: Place, share: Any) -> Iterator[tuple[Any, list[Any]]]:

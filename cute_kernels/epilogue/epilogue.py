@@ -128,9 +128,9 @@ class Epilogue:
             value = _scaled(value, part.alpha)
             if biases:
                 value = value + biases[cell[1]]
-            if c and part.beta is None:
+            if self._c and part.beta is None:
                 value = value + c[cell]
-            elif c:  # a beta of 0 keeps out even NaN
+            elif self._c:  # a beta of 0 keeps out even NaN
                 value = where(part.beta == 0.0, value, value + part.beta * c[cell], Float32)
             preact[cell] = value
         for cell in self._gates.cells if self._postact else ():
@@ -189,11 +189,15 @@ class Epilogue:
             emit_mirrored(self._buffers, self._team, self._out, descriptors.out, place, out)
             return
 
+        writes = {}
+        if self._out:
+            writes[0] = self._gates.pack_preact(self._out.panel, out)
+        if self._postact:
+            writes[second] = self._gates.pack_postact(self._postact.panel, postact)
+
         def write(base: Any) -> None:
-            if self._out:
-                self._gates.write_preact(self._out.panel, base, out)
-            if self._postact:
-                self._gates.write_postact(self._postact.panel, base + second, postact)
+            for offset, write_panel in writes.items():
+                write_panel(base + offset)
 
         def store(base: Any) -> None:
             if self._out:

@@ -1,6 +1,6 @@
 """What a thread holds of a panel, and how that moves to and from shared memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from .. import ptx
@@ -8,6 +8,7 @@ from ..panel import Panel
 
 Cell = tuple[int, int]  # a (row, column) offset from the thread's origin, known at compile time
 Values = dict[Cell, Any]  # of Float32
+Write = Callable[[Any], None]  # stores packed cells into the panel at an address
 
 
 class Origin(NamedTuple):
@@ -29,8 +30,23 @@ class Fragments(Protocol):
     def read(self, panel: Panel, base: Any) -> Values:
         """Loads those cells of a panel."""
 
-    def write(self, panel: Panel, base: Any, values: Values) -> None:
-        """Stores those cells of a panel."""
+    def pack(self, panel: Panel, values: Values) -> Write:
+        """Rounds those cells now, so that they take fewer registers until a slot is free."""
+
+
+class LoadedOnUse(Values):
+    """Cells that are loaded, a run at a time, where they are first used, to save registers."""
+
+    def __init__(
+        self, panel: Panel, runs: Iterable[list[Cell]], load: Callable[[list[Cell]], list[Any]]
+    ) -> None:
+        self._dtype, self._load = panel.storage.dtype, load
+        self._runs = {cell: run for run in runs for cell in run}
+
+    def __missing__(self, cell: Cell) -> Any:
+        run = self._runs[cell]
+        self.update(zip(run, ptx.unpack(self._load(run), self._dtype), strict=False))
+        return self[cell]
 
 
 def _runs(panel: Panel, cells: Iterable[Cell]) -> Iterator[list[Cell]]:
@@ -48,16 +64,27 @@ def _runs(panel: Panel, cells: Iterable[Cell]) -> Iterator[list[Cell]]:
 def read_cells(panel: Panel, base: Any, origin: Origin, cells: Iterable[Cell]) -> Values:
     """Loads any cells with plain instructions."""
     thread = panel.offset(*origin)
-    values: Values = {}
-    for run in _runs(panel, cells):
-        words = ptx.load_shared(panel.address(base, thread, *run[0]), len(run) * panel.item_bytes)
-        values.update(zip(run, ptx.unpack(words, panel.storage.dtype), strict=False))
-    return values
+
+    def load(run: list[Cell]) -> list[Any]:
+        return ptx.load_shared(panel.address(base, thread, *run[0]), len(run) * panel.item_bytes)
+
+    return LoadedOnUse(panel, _runs(panel, cells), load)
 
 
-def write_cells(panel: Panel, base: Any, origin: Origin, values: Values) -> None:
-    """Stores any cells with plain instructions."""
-    thread = panel.offset(*origin)
-    for run in _runs(panel, values):
-        words = ptx.pack([values[cell] for cell in run], panel.storage.dtype)
-        ptx.store_shared(panel.address(base, thread, *run[0]), words, len(run) * panel.item_bytes)
+def packed(
+    panel: Panel, runs: Iterable[list[Cell]], values: Values
+) -> list[tuple[list[Cell], Any]]:
+    return [(run, ptx.pack([values[cell] for cell in run], panel.storage.dtype)) for run in runs]
+
+
+def pack_cells(panel: Panel, origin: Origin, values: Values) -> Write:
+    """Rounds any cells, to be stored with plain instructions."""
+    thread, runs = panel.offset(*origin), packed(panel, _runs(panel, values), values)
+
+    def write(base: Any) -> None:
+        for run, words in runs:
+            ptx.store_shared(
+                panel.address(base, thread, *run[0]), words, len(run) * panel.item_bytes
+            )
+
+    return write

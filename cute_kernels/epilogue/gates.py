@@ -4,7 +4,7 @@ from typing import Any
 
 from ..panel import Panel
 from .buffers import Buffers
-from .fragment import Cell, Fragments, Origin, Values, read_cells, write_cells
+from .fragment import Cell, Fragments, Origin, Values, Write, pack_cells, read_cells
 
 
 class Gates:
@@ -46,15 +46,13 @@ class Gates:
             return read_cells(panel, base, self._doubled_origin(), self.preact_cells)
         return self._fragments.read(panel, base)
 
-    def write_preact(self, panel: Panel, base: Any, values: Values) -> None:
+    def pack_preact(self, panel: Panel, values: Values) -> Write:
         if self._doubled:
-            write_cells(panel, base, self._doubled_origin(), values)
-        else:
-            self._fragments.write(panel, base, values)
+            return pack_cells(panel, self._doubled_origin(), values)
+        return self._fragments.pack(panel, values)
 
-    def write_postact(self, panel: Panel, base: Any, values: Values) -> None:
+    def pack_postact(self, panel: Panel, values: Values) -> Write:
         if self._halved:
             row, col = self._fragments.origin
-            write_cells(panel, base, Origin(row, col >> 1), values)
-        else:
-            self._fragments.write(panel, base, values)
+            return pack_cells(panel, Origin(row, col >> 1), values)
+        return self._fragments.pack(panel, values)

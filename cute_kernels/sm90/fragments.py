@@ -9,7 +9,16 @@ from typing import Any
 from cutlass import Int32
 
 from .. import ptx
-from ..epilogue.fragment import Cell, Origin, Values, read_cells, write_cells
+from ..epilogue.fragment import (
+    Cell,
+    LoadedOnUse,
+    Origin,
+    Values,
+    Write,
+    pack_cells,
+    packed,
+    read_cells,
+)
 from ..panel import Panel
 
 
@@ -24,36 +33,41 @@ class WarpgroupFragments:
         """In the order of the accumulator's registers."""
         return [(r, c + i) for c in range(0, cols, 8) for r in (0, 8) for i in (0, 1)]
 
-    def _matrices(self, panel: Panel, base: Any) -> tuple[str, list[tuple[Any, list[Cell]]]]:
-        """The instruction's suffix, and an address and the cells for each 16 columns."""
+    def _squares(self, panel: Panel) -> list[list[Cell]]:
+        """The cells that each ldmatrix or stmatrix moves: 16 columns."""
+        cells = self.cells(panel.cols)
+        return [cells[first : first + 8] for first in range(0, len(cells), 8)]
+
+    def _access(self, panel: Panel, base: Any, cells: list[Cell]) -> tuple[str, Any]:
+        """The instruction's suffix, and this lane's address."""
         # Each lane names one line of one square: a row of it, or a column if it is transposed.
         lane, right = self._lane, (self._lane >> 4) << 3
         if panel.storage.row_major:
-            suffix, thread = "", panel.offset(self._top + (lane & 15), right)
+            form, thread = "", panel.offset(self._top + (lane & 15), right)
         else:
-            suffix, thread = ".trans", panel.offset(self._top + (lane & 8), right + (lane & 7))
-        cells = self.cells(panel.cols)
-        return f"sync.aligned.m8n8.x4{suffix}.shared.b16", [
-            (Int32(panel.address(base, thread, 0, col)), cells[col // 2 :][:8])
-            for col in range(0, panel.cols, 16)
-        ]
+            form, thread = ".trans", panel.offset(self._top + (lane & 8), right + (lane & 7))
+        address = Int32(panel.address(base, thread, *cells[0]))
+        return f"sync.aligned.m8n8.x4{form}.shared.b16", address
 
     def read(self, panel: Panel, base: Any) -> Values:
         if panel.item_bytes != 2:
             return read_cells(panel, base, self.origin, self.cells(panel.cols))
-        suffix, matrices = self._matrices(panel, base)
-        values: Values = {}
-        for address, cells in matrices:
-            text = f"ldmatrix.{suffix} {ptx.operands(0, 4)}, [$4];"
-            words = ptx.asm(text, address, results=[Int32] * 4)
-            values.update(zip(cells, ptx.unpack(words, panel.storage.dtype), strict=True))
-        return values
 
-    def write(self, panel: Panel, base: Any, values: Values) -> None:
+        def load(cells: list[Cell]) -> list[Any]:
+            suffix, address = self._access(panel, base, cells)
+            text = f"ldmatrix.{suffix} {ptx.operands(0, 4)}, [$4];"
+            return ptx.asm(text, address, results=[Int32] * 4)
+
+        return LoadedOnUse(panel, self._squares(panel), load)
+
+    def pack(self, panel: Panel, values: Values) -> Write:
         if panel.item_bytes != 2:
-            write_cells(panel, base, self.origin, values)
-            return
-        suffix, matrices = self._matrices(panel, base)
-        for address, cells in matrices:
-            words = ptx.pack([values[cell] for cell in cells], panel.storage.dtype)
-            ptx.asm(f"stmatrix.{suffix} [$0], {ptx.operands(1, 4)};", address, *words)
+            return pack_cells(panel, self.origin, values)
+        squares = packed(panel, self._squares(panel), values)
+
+        def write(base: Any) -> None:
+            for cells, words in squares:
+                suffix, address = self._access(panel, base, cells)
+                ptx.asm(f"stmatrix.{suffix} [$0], {ptx.operands(1, 4)};", address, *words)
+
+        return write

@@ -150,7 +150,7 @@ class Kernel:
             with mine:
                 compute(tile)
             with theirs:
-                mainloop.cursor.skip(self._stages.blocks(tile))
+                mainloop.skip(self._stages.blocks(tile))
             owner.set(owner.get() ^ 1)
         staging.drain()
 

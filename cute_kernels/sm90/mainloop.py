@@ -91,6 +91,10 @@ class Mainloop:
         """
         self._choose(len(self._sums), count, rows, issued)
 
+    def skip(self, count: Any) -> None:
+        """Passes over the other consumer's stages."""
+        self.cursor.skip(count)
+
     def _choose(self, blocks: int, count: Any, rows: Any, issued: Callable[[], None]) -> None:
         needed, spare = either((rows > (blocks - 1) * BLOCK_ROWS) & (count > 0))
         with needed:

@@ -12,6 +12,8 @@ from cutlass import cute
 from cutlass.cute.nvgpu import warpgroup
 
 from .. import ptx
+from ..load import Stages
+from ..ring import Cursor
 from ..trace import Var, times, when
 from .mainloop import Mainloop, clear
 from .resources import BLOCK_ROWS
@@ -22,21 +24,42 @@ def _floats(address: Any, count: int) -> list[Any]:
 
 
 class PromotingMainloop(Mainloop):
+    def __init__(self, stages: Stages, *layout: Any) -> None:
+        super().__init__(stages, *layout)
+        self._tile_scales = Cursor(stages.scale_slots)  # at the first of the next tile's
+        self._partial = self._new_accumulator()
+        if len(self._a) * len(self._b) > 1:
+            # False, but ptxas cannot tell. It would otherwise start the next piece in other
+            # registers, of which there are too few.
+            self._overwrite.set(warpgroup.Field.ACCUMULATE, cute.arch.grid_dim()[1] > 1)
+
+    def run(self, count: Any, rows: Any, issued: Callable[[], None]) -> None:
+        super().run(count, rows, issued)
+        self._tile_scales.skip(count)
+
+    def skip(self, count: Any) -> None:
+        super().skip(count)
+        self._tile_scales.skip(count)
+
     def _multiply(self, blocks: int, count: Any, issued: Callable[[], None]) -> None:
         fixed, last = self._stages.variant.b_scales == "fixed", Var(0)
+        scale_cursor, last_scales = Cursor(self._stages.scale_slots, self._tile_scales.slot), Var(0)
+        clear(self._partial)
         for i in times(count):
             self.cursor.wait_filled(self._stages.filled)
             for block in range(blocks):
                 for piece in range(len(self._b)):
-                    self._promote(block, piece)
+                    self._promote(block, piece, scale_cursor.slot)
             last.set(self.cursor.slot)
+            last_scales.set(scale_cursor.slot)
+            scale_cursor.advance()
             with when(i < count - 1 if fixed else True):
                 self._stages.release(self.cursor.slot)
             self.cursor.advance()
         issued()
         if fixed:  # scales that are the same in every stage are applied once, from the last
             for piece in range(len(self._b)):
-                scales = self._column_scales(last.get(), piece)
+                scales = self._column_scales(last_scales.get(), piece)
                 for sums in (self._sums[block][piece] for block in range(blocks)):
                     for i, (_, col) in enumerate(self._fragments.cells(self._cols)):
                         sums[i] = sums[i] * scales[col]
@@ -56,10 +79,9 @@ class PromotingMainloop(Mainloop):
             scales[col], scales[col + 1] = _floats(base + 4 * col, 2)
         return scales
 
-    def _promote(self, block: int, piece: int) -> None:
-        mode, slot = self._stages.variant.b_scales, self.cursor.slot
-        partial, sums = self._new_accumulator(), self._sums[block][piece]
-        clear(partial)
+    def _promote(self, block: int, piece: int, slot: Any) -> None:
+        mode = self._stages.variant.b_scales
+        partial, sums = self._partial, self._sums[block][piece]
         warpgroup.fence()
         for k in range(self._steps):
             self._mma(partial, block, piece, k, overwrite=k == 0)

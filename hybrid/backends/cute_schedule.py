@@ -13,11 +13,19 @@ def schedule_flaw(problem: Problem, wanted: GemmConfig) -> str | None:
 
 
 def _raster(problem: Problem, variant: Variant) -> tuple[str, int]:
-    """Bands cut the shorter side, so that a band's share of that operand stays in L2."""
-    rows = problem.m // problem.groups if problem.grouping is Grouping.VARLEN_M else problem.m
-    if rows > problem.n:
-        return "m", 2048 // (variant.tile_n * variant.cluster_n)
-    return "n", 2048 // (variant.tile_m * variant.cluster_m)
+    """Tiles advance along the output's lines, which DRAM writes best.
+
+    A tall band keeps 2048 rows of a in L2 while b streams past. A band of four suits CTAs that run
+    in step without much multicast: the fewer distinct tiles neighbouring SMs ask for at once, the
+    more of their requests the hardware merges.
+    """
+    along_m = variant.out is not None and not variant.out.row_major
+    across = variant.tile_n * variant.cluster_n if along_m else variant.tile_m * variant.cluster_m
+    in_step = problem.grouping is Grouping.BATCH and variant.cluster_n == 1
+    unshared = variant.cluster_size == 1 or variant.tile_n <= 128
+    weight_gradient = problem.grouping is Grouping.VARLEN_K and not variant.a_idx
+    narrow = problem.symmetric or weight_gradient or (in_step and unshared)
+    return "m" if along_m else "n", 4 if narrow else 2048 // across
 
 
 def scheduled(

@@ -13,37 +13,42 @@ from .cute_problem import TILE_KNOBS, configured, features, split_flaw
 from .cute_schedule import schedule_flaw, scheduled
 from .cute_sm90_cost import nanoseconds
 
-# (tile_m, tile_n, tile_k, pingpong), and the clusters to try with each
-_WIDE = ((2, 1), (1, 2), (1, 1))
-_TILES = {
-    (128, 192, 64, True): _WIDE,
-    (128, 128, 64, True): _WIDE,
-    (128, 256, 64, False): _WIDE,
-    (256, 128, 64, False): ((1, 2),),
-    (128, 64, 64, True): ((1, 1),),
-    (64, 128, 64, True): ((1, 1),),
-    (64, 64, 128, True): ((1, 1),),
-    (64, 32, 128, True): ((1, 1),),
-}
-DEFAULTS = [
-    GemmConfig(tile_m=m, tile_n=n, tile_k=k, cluster_m=cm, cluster_n=cn, pingpong=pingpong)
-    for (m, n, k, pingpong), clusters in _TILES.items()
-    for cm, cn in clusters
-]
-_FP8_TILES = {
-    (256, 128, 128, False): ((1, 2), (1, 1)),
-    (128, 256, 128, False): ((2, 1), (1, 1)),
-    (128, 192, 128, False): ((2, 1), (1, 2)),
-    (128, 128, 128, False): ((1, 1),),
-    (64, 128, 128, True): ((1, 1),),
-    (64, 64, 128, True): ((1, 1),),
-}
-FP8_DEFAULTS = [
-    GemmConfig(tile_m=m, tile_n=n, tile_k=k, cluster_m=cm, cluster_n=cn, pingpong=pingpong)
-    for (m, n, k, pingpong), clusters in _FP8_TILES.items()
-    for cm, cn in clusters
-]
+_ALONE, _ALONG_M, _ALONG_N = (1, 1), (2, 1), (1, 2)
+
+
+def _configs(tiles: dict[tuple[int, int, int, bool], list[tuple[int, int]]]) -> list[GemmConfig]:
+    """From (tile_m, tile_n, tile_k, pingpong) and the clusters to try with each."""
+    return [
+        GemmConfig(tile_m=m, tile_n=n, tile_k=k, cluster_m=cm, cluster_n=cn, pingpong=pingpong)
+        for (m, n, k, pingpong), clusters in tiles.items()
+        for cm, cn in clusters
+    ]
+
+
+DEFAULTS = _configs(
+    {
+        (128, 192, 64, True): [_ALONG_M, _ALONG_N, _ALONE],
+        (128, 160, 64, True): [_ALONE],
+        (128, 128, 64, True): [_ALONG_N, _ALONE],
+        (128, 96, 64, True): [_ALONE],
+        (128, 256, 64, False): [_ALONG_M, _ALONG_N, _ALONE],
+        (128, 224, 64, False): [_ALONE],
+        (64, 128, 64, True): [_ALONE],
+        (64, 64, 128, True): [_ALONE],
+        (64, 32, 128, True): [_ALONE],
+    }
+)
+FP8_DEFAULTS = _configs(
+    {
+        (128, 256, 128, False): [_ALONG_M, _ALONG_N, _ALONE],
+        (128, 192, 128, False): [_ALONG_M],
+        (128, 128, 128, False): [_ALONE],
+        (64, 128, 128, True): [_ALONE],
+        (64, 64, 128, True): [_ALONE],
+    }
+)
 _SPLITS = (1, 2, 4, 8, 16)
+_SPLIT_TILE_N = (64, 128)  # other tiles gain too little from a split to be worth a kernel
 
 
 @lru_cache(maxsize=4096)
@@ -58,6 +63,9 @@ def _candidates(
     found, reason = {}, None
     for default, split_k in product(FP8_DEFAULTS if needed.b_scales else DEFAULTS, splits):
         config = replace(default, **fixed, split_k=split_k)
+        small = default.tile_n in _SPLIT_TILE_N and default.cluster_n == 1
+        if split_k > 1 and not (small or wanted.split_k):
+            continue
         variant = configured(needed, config)
         flaw = resources.flaw(variant)
         if variant.cluster_size > sm_limit:

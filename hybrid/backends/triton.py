@@ -225,9 +225,9 @@ def _plan_pass(
         if sums_rows:
             sums = allocate(tiling.tiles_n, matrices * m, dtype=torch.float32, device=o.a.device)
         terms = (o.out, o.postact, o.c, o.bias, o.alpha, o.beta, o.row_scale, o.amax, o.signals)
-        scales = (o.a_scales, o.b_scales, o.a_global, o.b_global)
+        factors = Factors(o.a, o.b, o.b_scales, o.a_scales, o.a_idx, o.a_global, o.b_global)
         launch(
-            Factors(o.a, o.b, o.a_idx, *scales) if multiplies else None,
+            factors if multiplies else None,
             Terms(*terms, sums) if finishes else None,
             table,
             partials,

@@ -103,7 +103,9 @@ def _quantized_resources(problem: Problem, device: Device, tile: Tile, budget: i
     decoded = rows * tile.k * (4 if mma == "fp32" else 2)
 
     def stages_within(budget: int) -> int:
-        return max(min(int((budget - decoded) // stage), 2 if device.kind == "hip" else 4), 0)
+        buffers = max(int((budget - decoded) // stage), 0)
+        # If both operands pass through registers, so does one stage.
+        return buffers and min(buffers + bool(rows), 2 if device.kind == "hip" else 4)
 
     if tile.m * tile.n <= 64 * 128 and stages_within(budget // 2) >= 3:
         return Resources(4, stages_within(budget // 2), 2)
@@ -171,7 +173,7 @@ def _cost(problem: Problem, device: Device, tile: Tile, splits: int) -> float:
 def _quantized_tiles(problem: Problem, device: Device) -> tuple[tuple[int, int, int], ...]:
     if mma_of(problem, device) == "scaled":
         return _BLOCK_SCALED_TILES
-    if _is_lean(problem):
+    if _is_lean(problem) or device.kind == "hip":
         return _LEAN_DECODING_TILES
     return _FP4_TILES if problem.b.dtype is E2M1.native else _FP8_TILES
 

@@ -141,7 +141,7 @@ def plan_preparation(
     launch = Launcher(
         prepare_kernel,
         (groups * cdiv(a.rows, short.tile_m) * (width // short.tile_k),),
-        Factors(layouts.a, None, None, layouts.a_scales),
+        Factors(layouts.a, None, a_scales=layouts.a_scales),
         layout_of(matrix),
         stride_of(problem.extents),
         short,
@@ -150,7 +150,7 @@ def plan_preparation(
 
     def prepare(x: Operands) -> Operands:
         out = x.a.new_empty((groups, a.rows, width), dtype=matrix.dtype)
-        launch(Factors(x.a, None, None, x.a_scales), out, x.extents if masked else None)
+        launch(Factors(x.a, None, a_scales=x.a_scales), out, x.extents if masked else None)
         return x._replace(a=out, a_scales=None)
 
     return matrix, prepare

@@ -31,7 +31,8 @@ def unwrap(call: Call) -> tuple[Call, tuple[Tensor | None, ...]]:
             "since a group may not end inside a block"
         )
     data, scales = _oriented("b", b, k_dim=-2)
-    parts = {"b": data, "b_scales": scales, "b_global": b._global_scale, "b_format": b._format}
+    parts: dict[str, Any] = {"b": data, "b_scales": scales}
+    parts.update(b_global=b._global_scale, b_format=b._format)
     if not isinstance(a, QuantizedTensor):
         return call._replace(**parts), (b._history,)
     check_pair("a", FORMATS[a._format], "b", FORMATS[b._format])

@@ -114,7 +114,7 @@ def _plan(request: Request, problem: Problem, plain: Problem, gemm: dispatch.Dec
             x.drow_scale.zero_()
         for chunk, multiply in pieces:
             part = chunk.operands(whole)
-            needed = {str(keyword): part.extents} if skips_empty else {}
+            needed: Any = {str(keyword): part.extents} if skips_empty else {}
             values = scratch[: chunk.problem.groups, : chunk.problem.n]
             for views in chunk.weights(values, data, scales, format.block_rows):
                 dequantize(*views, None, format, **needed)

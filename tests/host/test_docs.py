@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("page", ["ops.md", "dispatch.md"])
+@pytest.mark.parametrize("page", ["ops.md", "dispatch.md", "quantization.md"])
 def test_the_examples_run(page):
     text = (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
     names = {}

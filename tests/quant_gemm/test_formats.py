@@ -87,6 +87,20 @@ def test_each_fp4_tile_with_split_k(tile_m):
     assert_same_bits(ops.gemm(x, w, config=config, backend="triton", **OUT), first)
 
 
+@pytest.mark.parametrize(
+    ("a", "b", "tile_m"),
+    [("fp8_1x128", "fp8_128x128", 128), ("nvfp4", "nvfp4", 64), ("mxfp8", "mxfp4", 64)],
+)
+def test_tall_triton_tiles(a, b, tile_m):
+    masked_m, x = indices([139, 70]), quantized(a, 2, 139, 384)
+    poison_rows(x, torch.arange(139, device=DEVICE) >= masked_m[:, None])
+    options = {
+        "config": hybrid.GemmConfig(tile_m=tile_m, tile_n=128, tile_k=128),
+        "backend": "triton",
+    }
+    check(ops.gemm, x, weights(b, 2, 168, 384).mT, masked_m=masked_m, **options, ran="triton")
+
+
 def test_partial_blocks_of_a_checkpoint(backend):
     whole = weights("fp8_128x128", 256, 256)
     w = QuantizedTensor(whole.data[:200, :208], whole.scales, "fp8_128x128")
@@ -143,4 +157,5 @@ def test_fp32_activations_keep_their_precision():
 def test_empty_and_single(shape):
     m, n, k = shape
     a, b = quantized("mxfp8", m, k), quantized("mxfp8", n, k).T
+    check(ops.gemm, a, b, backend="triton", ran="triton")
     check(ops.gemm, a, b, ran=None)

@@ -8,6 +8,7 @@ from hybrid import QuantizedTensor, ops
 
 from .. import reference
 from ..helpers import DEVICE, HALF, assert_same_bits, randn
+from ..host.test_compile import Recorder
 from .cases import values, weights
 
 EXPERTS = 4
@@ -110,6 +111,17 @@ def test_compiles_once_for_all_token_counts():
         arguments = (x.contiguous(), ids, gates, *experts)
         with torch._dynamo.config.patch(error_on_recompile=tokens > 9):
             assert_same_bits(compiled(*arguments), serve(*arguments))
+
+
+@pytest.mark.offline
+def test_opcheck():
+    x, ids, gates = routed(9, 256)
+    arguments = (x.contiguous(), ids, gates, *deepseek())
+    with Recorder() as recorder:
+        serve(*arguments)
+    calls = {op.name(): (op, args) for op, args in recorder.calls.items()}
+    for name in ("hybrid::gemm", "hybrid::combine"):
+        torch.library.opcheck(*calls[name])
 
 
 def test_compiled_backward_raises():

@@ -16,7 +16,9 @@ def assert_quantized(got, exact, format):
     assert (got.format, got.shape, got.block_dim) == (format, exact.shape, -1)
     best = values(ops.quantize(exact.float(), format, backend="torch"))
     errors, least = ((x - exact).norm(dim=-1) for x in (values(got), best))
-    assert (errors <= 1.25 * least + 2**-7 * exact.norm(dim=-1)).all()
+    # A value that was rounded first can move its block to the next scale, which shows in one row.
+    assert (errors <= 1.5 * least + 2**-7 * exact.norm(dim=-1)).all()
+    assert errors.norm() <= 1.05 * least.norm()
 
 
 @pytest.mark.parametrize("format", NAMES)

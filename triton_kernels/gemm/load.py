@@ -14,14 +14,15 @@ from ..layout import Layout, Rows, Strides, tile_pointers, vector_pointers
 class Factors(NamedTuple):
     """The tensors that the mainloop reads, or else their layouts.
 
-    Keep bare integers out of a tuple of layouts: Triton 3.6 then forgets the layouts' constants.
+    Triton 3.6 forgets a layout's constants if the tuple has a bare integer, or if its last None
+    comes before that layout. So the matrices come first, with the least often present last.
     """
 
     a: Any
     b: Any
-    a_idx: Any
-    a_scales: Any = None
     b_scales: Any = None
+    a_scales: Any = None
+    a_idx: Any = None
     a_global: Any = None
     b_global: Any = None
 

@@ -154,11 +154,12 @@ def prepare_kernel(
 
 @triton.jit
 def _block_scaled_dot(a: tl.tuple, b: tl.tuple, acc: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    ELEMENT: tl.constexpr = V.b.element
     a_scales, b_scales = a[1], b[1]
     if V.b.scale == "e4m3":
         a_scales = a_scales.to(tl.float8e4nv, bitcast=True)
         b_scales = b_scales.to(tl.float8e4nv, bitcast=True)
-    return tl.dot_scaled(a[0], a_scales, V.a.element, b[0].T, b_scales, V.b.element, acc)
+    return tl.dot_scaled(a[0], a_scales, ELEMENT, b[0].T, b_scales, ELEMENT, acc)
 
 
 @triton.jit

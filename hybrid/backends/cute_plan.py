@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import tvm_ffi
-from cuda.bindings.runtime import cudaSetDevice
 
 from ..config import GemmConfig
 from ..cute_kernels.arguments import Addresses, Extent, Geometry, ScaleSteps, Steps
@@ -76,6 +75,8 @@ def _geometry(problem: Problem, variant: Variant, config: GemmConfig) -> Geometr
     if problem.grouping is Grouping.VARLEN_M:
         grid = grid._replace(total=most_tiles(problem, rows, cols))
     resident = problem.sm_count // variant.cluster_size
+    layouts: dict[str, Any] = {name: _steps(getattr(problem, name)) for name in _VECTORS}
+    layouts |= {name: _extent(problem, name, problem.groups) for name in ("a", "b", "c", "postact")}
     return Geometry(
         m=problem.m,
         n=problem.n,
@@ -90,9 +91,7 @@ def _geometry(problem: Problem, variant: Variant, config: GemmConfig) -> Geometr
         a_scales=_scale_steps(problem.a_scales, lines_are_rows=True),
         b_scales=_scale_steps(problem.b_scales, lines_are_rows=False),
         out_scales=_scale_steps(problem.quantize_to, lines_are_rows=True),
-    )._replace(
-        **{name: _extent(problem, name, problem.groups) for name in ("a", "b", "c", "postact")},
-        **{name: _steps(getattr(problem, name)) for name in _VECTORS},
+        **layouts,
     )
 
 
@@ -124,7 +123,7 @@ def _plan_kernel(
         if _thread.device != index:
             # Encoding a descriptor needs a current context, which a new thread (autograd's, say)
             # lacks until its first launch.
-            cudaSetDevice(index)
+            torch.cuda.set_device(index)
             _thread.device = index
         table = schedule(operands) if schedule else None
         addresses = [*absent, drow_partials, 0 if table is None else table.data_ptr()]

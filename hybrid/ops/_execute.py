@@ -19,7 +19,6 @@ from ._call import (
     Results,
     argument_name,
     check,
-    inputs_of,
     options_of,
     outputs_of,
     tensors_of,
@@ -78,6 +77,7 @@ def plain_product(a: Any, b: Any, backend: str | None) -> Tensor | None:
 
 def execute(call: Call) -> Results:
     """Checks, allocates and launches, unseen by autograd."""
+    tensors = tensors_of(call)
     try:
         key = (
             options_of(call),
@@ -87,7 +87,7 @@ def execute(call: Call) -> Results:
                 t
                 if t is None
                 else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15, t.is_neg())
-                for t in tensors_of(call)
+                for t in tensors
             ],
         )
         plan = _plans.get(key)
@@ -103,10 +103,10 @@ def execute(call: Call) -> Results:
         check_overlap(call)
         torch.autograd.graph.increment_version([t for t in outputs_of(call) if t is not None])
 
-    a, b, c, bias, alpha, beta, row_scale, cu_m, cu_k, masked_m, a_idx, order, *scales = inputs_of(
-        call
-    )
-    out, postact, amax, signals = outputs_of(call)
+    (
+        a, b, c, bias, alpha, beta, row_scale, cu_m, cu_k, masked_m, a_idx, order,
+        a_scales, b_scales, a_global, b_global, out, postact, amax, signals,
+    ) = tensors  # fmt: skip
     new_out, new_postact, new_drow_scale, new_scales, new_global = geometry.allocations
     if new_out:
         out = a.new_empty(new_out[0], dtype=new_out[1])
@@ -119,28 +119,15 @@ def execute(call: Call) -> Results:
         allocate = a.new_empty if geometry.grouping is Grouping.BATCH else a.new_zeros
         out_scales = allocate(new_scales[0], dtype=new_scales[1])
         out_global = new_global and a.new_empty(new_global[0], dtype=new_global[1])
-    operands = Operands._make(
-        (
-            a,
-            b,
-            out,
-            call.alpha if alpha is None else alpha,
-            call.beta if beta is None else beta,
-            c if c is None or reads_c(call) else None,
-            bias,
-            postact,
-            row_scale,
-            drow_scale,
-            amax,
-            cu_m if cu_m is not None else cu_k if cu_k is not None else masked_m,
-            a_idx,
-            order,
-            signals,
-            *scales,
-            out_scales,
-            out_global,
-        )
-    )
+    operands = tuple.__new__(Operands, (
+        a, b, out,
+        call.alpha if alpha is None else alpha,
+        call.beta if beta is None else beta,
+        c if c is None or reads_c(call) else None,
+        bias, postact, row_scale, drow_scale, amax,
+        cu_m if cu_m is not None else cu_k if cu_k is not None else masked_m,
+        a_idx, order, signals, a_scales, b_scales, a_global, b_global, out_scales, out_global,
+    ))  # fmt: skip
     if gpu is None or gpu == torch._C._cuda_getDevice():
         launch(operands)
     else:

@@ -20,7 +20,7 @@ struct Arena {
   u32 taken[SLOTS];
   Slot slots[SLOTS];
 };
-static_assert(sizeof(Arena) <= 128 << 20, "gpu.py allocates this much");
+static_assert(sizeof(Arena) <= 128 << 20, "hopper.py allocates this much");
 
 // In host memory, so that it can be read after a trap.
 struct Record {
@@ -28,7 +28,7 @@ struct Record {
   u32 site, cta, thread;
   char text[124];
 };
-static_assert(sizeof(Record) == 160, "gpu.py reads this layout");
+static_assert(sizeof(Record) == 160, "hopper.py reads this layout");
 
 // The loader overwrites these two markers, in the cubin, with the arena's and the log's address.
 __device__ volatile u64 emulator_addresses[2] = {0xA7E4A0DD7E55C0DE, 0x106A0DD7E55C0DE5};
@@ -38,6 +38,7 @@ __device__ volatile u64 emulator_addresses[2] = {0xA7E4A0DD7E55C0DE, 0x106A0DD7E
 struct State {
   u64 started;
   u32 slot, allocated, relinquished, exited, stalled_warps;
+  u32 allocations, peer_allocations;
   u32 relay_lock, relay_phase, relay_bytes;
   u32 core_lock, job_status, job_site, job_ctas;
   Mma job;
@@ -221,6 +222,18 @@ __device__ inline u32 reserve(u32 site, u32 count) {
   return COLUMNS;
 }
 
+// A pair allocates together. Once this returns, the leader may write to either CTA's columns.
+__device__ inline void meet_peer(u32 site) {
+  if (thread() % 32 == 0) {
+    u32 count = ++state().allocations;
+    atomicAdd(&state(cluster_ctarank() ^ 1).peer_allocations, 1);
+    while (*static_cast<volatile u32*>(&state().peer_allocations) < count)
+      emulate_waiting(site, state_address(), 0);
+  }
+  __syncwarp();
+  __threadfence();
+}
+
 ENTRY void emulate_alloc(u32 site, u32 ctas, u32 destination, u32 count) {
   u32 lane = thread() % 32, column = COLUMNS;
   if (lane == 0 && has_group(site, ctas)) column = reserve(site, count);
@@ -234,6 +247,7 @@ ENTRY void emulate_alloc(u32 site, u32 ctas, u32 destination, u32 count) {
   if (lane == 0) *pointer<u32>(destination, cluster_ctarank()) = column;
   __threadfence();
   __syncwarp();
+  if (ctas == 2 && column < COLUMNS) meet_peer(site);
 }
 
 ENTRY void emulate_dealloc(u32 site, u32 address, u32 count) {

@@ -34,7 +34,9 @@ class _Share:
         self._my_line = lane >> (lanes_per_line.bit_length() - 1)
         self._my_inner = (lane & (lanes_per_line - 1)) * items
         self._copies = range(0, self._lines, 32 // lanes_per_line) if self._index_dtype else []
-        self._spare_registers = 0 if stages.variant.b_scales else 16
+        # The copies whose sources are worked out ahead of time, as far as registers allow.
+        per_stage = stages.variant.grouping == "cu_seqlens_k" or len(self._copies) > 16
+        self._held = self._copies[: 0 if stages.variant.b_scales else 8 if per_stage else 16]
 
     def fetch_indices(self, first: Any, end: Any) -> list[Any]:
         """For the panel that starts at line `first` of the gathered a, which ends at `end`."""
@@ -59,10 +61,11 @@ class _Share:
         def shuffled(values: list[Any], line: int) -> Any:
             return cute.arch.shuffle_sync(values[line // 32], self._my_line + line % 32)
 
-        if len(self._copies) > self._spare_registers:
+        if not self._held:
             return lambda line: shuffled(indices, line) * pitch
         starts = [index * pitch for index in indices]
-        return {line: shuffled(starts, line) for line in self._copies}.__getitem__
+        held = {line: shuffled(starts, line) for line in self._held}
+        return lambda line: held[line] if line in held else shuffled(starts, line)
 
     def gather(self, base: Any, start_of: Callable[[int], Any], first_inner: Any) -> None:
         panel, inner = self._panel, first_inner + self._my_inner

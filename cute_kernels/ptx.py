@@ -88,6 +88,14 @@ def copy_piece_async(destination: Any, origin: Any, piece: Any) -> None:
     asm(text, Int32(destination), Int64(origin), Int32(piece))
 
 
+def settle(value: Any) -> None:
+    """Has a Float32 computed by now. ptxas would put off a long sum, and spill its terms.
+
+    Only a side effect holds it back: here, a sleep of no length for one NaN that never arises.
+    """
+    asm("{ .reg .pred p; setp.eq.s32 p, $0, -1; @p nanosleep.u32 0; }", as_word(value))
+
+
 def as_float(word: Any) -> Any:
     return word.bitcast(Float32)
 

@@ -5,7 +5,7 @@ from typing import Any
 from cutlass import AddressSpace, Int32, Int64, cute
 
 from . import ptx
-from .trace import Var, when, where
+from .trace import Var, one_lane, where
 
 BARRIER_BYTES = 8
 
@@ -15,10 +15,10 @@ def barrier_at(address: Any) -> Any:
 
 
 def init_barriers(address: Any, count: int, arrivals: Any) -> None:
-    """Called by a whole warp."""
-    lane = cute.arch.lane_idx()
-    with when(lane < count):
-        cute.arch.mbarrier_init(barrier_at(address + lane * BARRIER_BYTES), arrivals)
+    """Called by a whole warp. The instruction is scalar, so more lanes would only add fences."""
+    with one_lane():
+        for i in range(count):
+            cute.arch.mbarrier_init(barrier_at(address + i * BARRIER_BYTES), arrivals)
 
 
 def arrive(barrier: Any, ctas: int = 1, first_cta: bool = False) -> None:

@@ -1,7 +1,7 @@
 """Moves `Panel`s between global and shared memory with TMA.
 
-Groups that end at run-time rows need no descriptor rewrite. The row dimension is given a fixed
-length `_WINDOW`, and a further dimension with the same stride slides that window until it ends
+Groups that end at run-time rows need no descriptor rewrite. The row dimension is a window of
+fixed length, and a further dimension with the same stride slides that window until it ends
 where the group does, so the hardware clips there. What remains is to subtract the window's length
 from every address. A store shifts its base address. A load needs a mapped base, so it adds one more
 dimension whose offset wraps around 2⁶⁴.
@@ -31,8 +31,8 @@ DTYPES |= {FP8_E5M2: Uint8, FP4_PAIR: Uint8}
 _SWIZZLES = {32: TensorMapSwizzle.s32b, 64: TensorMapSwizzle.s64b, 128: TensorMapSwizzle.s128b}
 _WHOLE_LINE, _NEXT_LINE = TensorMapL2Promotion.l2_128b, TensorMapL2Promotion.l2_256b
 _SMALL_BOX = 32
-_WINDOW = 2**30
-_WRAP = 2**64 // _WINDOW
+_WRAPPING_WINDOW = 2**30
+_WRAP = 2**64 // _WRAPPING_WINDOW
 
 
 class Place(NamedTuple):
@@ -76,6 +76,10 @@ class Route:
     one_half: bool = False  # the whole panel comes from one half of the matrix's columns
 
     @property
+    def _window(self) -> int:
+        return _WRAPPING_WINDOW if self.ragged == "load" else self.panel.outer
+
+    @property
     def _halved(self) -> bool:
         return self.panel.halves or self.one_half
 
@@ -114,7 +118,7 @@ class Route:
         panel = self.panel
         cols = extent.cols // 2 if self._halved else extent.cols
         inner, outer = panel.inner_outer(extent.rows, cols)
-        dimensions = [(_WINDOW if self.ragged else outer, extent.pitch)]
+        dimensions = [(self._window if self.ragged else outer, extent.pitch)]
         if self._halved:
             dimensions.append(
                 (2, cols * (panel.item_bytes if panel.storage.row_major else extent.pitch))
@@ -122,11 +126,11 @@ class Route:
         if self.ragged:
             dimensions.append((outer + 1, extent.pitch))
         if self.ragged == "load":
-            dimensions.append((_WINDOW + 1, _WRAP - extent.pitch))
+            dimensions.append((_WRAPPING_WINDOW + 1, _WRAP - extent.pitch))
         else:
             dimensions.append((extent.groups, extent.group_pitch))
         if self.ragged == "store":
-            address = address - extent.pitch * _WINDOW
+            address = address - extent.pitch * self._window
         return create_tensor_map_tiled(
             address,
             DTYPES[panel.storage.dtype],
@@ -141,11 +145,11 @@ class Route:
         """The shared-memory offset and the coordinates of each box that this CTA moves."""
         panel, halving = self.panel, int(self._halved)
         corner = list(panel.inner_outer(place.row, place.col >> halving))
-        trailing = [_WINDOW if self.ragged == "load" else place.group]
+        trailing = [_WRAPPING_WINDOW if self.ragged == "load" else place.group]
         if self.ragged:
             valid = clamp(place.end - corner[1], 0, panel.outer)
             trailing.insert(0, corner[1] + valid)
-            corner[1] = _WINDOW - valid
+            corner[1] = self._window - valid
         mine = panel.outer // self.sharers
         for strip, first in product(
             range(0, panel.inner, panel.line_items), range(0, mine, self._lines)

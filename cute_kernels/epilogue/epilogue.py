@@ -110,6 +110,10 @@ class Epilogue:
             if variant.quantize_to:
                 result.update(quantize(self._team, self._arguments, part, block, col, result))
             self._emit(part, block, col, out, postact)
+            # A team of one warp has no branch between its steps to keep their arithmetic apart.
+            if self._backward and variant.row_scale and self._buffers.threads == 32:
+                for total in sums.values():
+                    ptx.settle(total)
             self._request(part, self._steps.index((block, col)) + self._buffers.input_slots)
         for row in self._rows:
             offset = first + row + self._team.fragments.origin.row

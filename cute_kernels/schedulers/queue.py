@@ -133,6 +133,7 @@ class TileQueue:
                 for at, words in quads.items():
                     target = cute.make_ptr(Int32, entry + at, AddressSpace.smem, assumed_align=16)
                     cute.arch.store_async_dsmem(target, words, filled, lane)
+        cute.arch.sync_warp()  # see `one_lane`
         cursor.advance()
 
     def tiles(self) -> Iterator[Tile]:
@@ -147,7 +148,9 @@ class TileQueue:
                 # Orders these reads before the asynchronous store that refills the entry.
                 cute.arch.fence_view_async_shared()
             cute.arch.sync_warp()
-            arrive(cursor.barrier(self._emptied), variant.cluster_size, first_cta=True)
+            # Nothing follows the last entry, and an arrival for it could outlive the first CTA.
+            with when(words[0] >= 0):
+                arrive(cursor.barrier(self._emptied), variant.cluster_size, first_cta=True)
             cursor.advance()
             return words[0] >= 0, words
 

@@ -24,7 +24,7 @@ from ..panel import ALIGNMENT
 from ..ring import BARRIER_BYTES, arrive, barrier_at, init_barriers
 from ..schedulers.queue import QUEUE_BYTES, Tile, TileQueue
 from ..tma import Descriptors
-from ..trace import Var, either, when
+from ..trace import Var, either, one_lane, when
 from ..variant import Variant
 from .fragments import WarpgroupFragments
 from .mainloop import Mainloop
@@ -80,7 +80,7 @@ class Kernel:
         self._stages = load.Stages(variant, resources.stages, self._base, control + stage_barriers)
         self._turns, self._input_barriers = control + turns, control + inputs
 
-        with when(warp == _TMA_WARP), cute.arch.elect_one():
+        with when(warp == _TMA_WARP), one_lane():
             for descriptor in descriptors:
                 if descriptor is not None:
                     ptx.asm("prefetch.tensormap [$0];", descriptor)

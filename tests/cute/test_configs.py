@@ -153,3 +153,10 @@ def test_fp8_columns_gathered_and_gated(config, format):
 def test_fp8_split_k():
     a, w = fp8.quantized("fp8_1x128", 37, FP8_K), fp8.weights("fp8_128x128", 896, FP8_K)
     fp8.check(ops.gemm, a, w.T, config=GemmConfig(split_k=2), **FEW_SMS)
+
+
+def test_groups_in_an_output_whose_rows_are_far_apart():
+    rows = sum(LENGTHS)
+    a, b = randn(rows, 200), randn(len(LENGTHS), 200, N, scale=200**-0.5)
+    out = poisoned(rows, 2**17)[:, :N]
+    check(ops.gemm, a, b, cu_seqlens_m=cumulative(LENGTHS), out=out, **FEW_SMS)

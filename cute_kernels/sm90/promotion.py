@@ -6,6 +6,7 @@ warpgroup does that, the other has the tensor cores.
 """
 
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 from cutlass import cute
@@ -14,7 +15,7 @@ from cutlass.cute.nvgpu import warpgroup
 from .. import ptx
 from ..load import Stages
 from ..ring import Cursor
-from ..trace import Var, times, when
+from ..trace import Var, times
 from .mainloop import Mainloop, clear
 from .resources import BLOCK_ROWS
 
@@ -42,29 +43,43 @@ class PromotingMainloop(Mainloop):
         self._tile_scales.skip(count)
 
     def _multiply(self, blocks: int, count: Any, issued: Callable[[], None]) -> None:
-        fixed, last = self._stages.variant.b_scales == "fixed", Var(0)
-        scale_cursor, last_scales = Cursor(self._stages.scale_slots, self._tile_scales.slot), Var(0)
-        clear(self._partial)
-        for i in times(count):
-            self.cursor.wait_filled(self._stages.filled)
-            for block in range(blocks):
-                for piece in range(len(self._b)):
-                    self._promote(block, piece, scale_cursor.slot)
-            last.set(self.cursor.slot)
-            last_scales.set(scale_cursor.slot)
-            scale_cursor.advance()
-            with when(i < count - 1 if fixed else True):
-                self._stages.release(self.cursor.slot)
+        """The loop turns while a stage's last piece is in flight, so that the wait for the next
+        stage and the arithmetic on its descriptors hide behind that piece's MMAs.
+        """
+        stages, in_use = self._stages, Var(0)
+        scales = Cursor(stages.scale_slots, self._tile_scales.slot)
+        *others, last = product(range(blocks), range(len(self._b)))
+
+        def start_stage() -> None:
+            for piece in others:
+                self._start(*piece)
+                self._promote(*piece, scales.slot)
+            self._start(*last)
+            in_use.set(self.cursor.slot)
             self.cursor.advance()
+
+        clear(self._partial)
+        self.cursor.wait_filled(stages.filled)
+        start_stage()
+        for _ in times(count - 1):
+            self.cursor.wait_filled(stages.filled)
+            self._promote(*last, scales.slot)
+            stages.release(in_use.get())
+            scales.advance()
+            start_stage()
         issued()
-        if fixed:  # scales that are the same in every stage are applied once, from the last
-            for piece in range(len(self._b)):
-                scales = self._column_scales(last_scales.get(), piece)
-                for sums in (self._sums[block][piece] for block in range(blocks)):
-                    for i, (_, col) in enumerate(self._fragments.cells(self._cols)):
-                        sums[i] = sums[i] * scales[col]
-            cute.arch.sync_warp()  # every lane has read its scales
-            self._stages.release(last.get())
+        self._promote(*last, scales.slot)
+        if stages.variant.b_scales == "fixed":
+            self._scale_columns(blocks, scales.slot)
+        stages.release(in_use.get())
+
+    def _scale_columns(self, blocks: int, slot: Any) -> None:
+        """Applies scales that are the same in every stage, once."""
+        for piece in range(len(self._b)):
+            scales = self._column_scales(slot, piece)
+            for sums in (self._sums[block][piece] for block in range(blocks)):
+                for i, (_, col) in enumerate(self._fragments.cells(self._cols)):
+                    sums[i] = sums[i] * scales[col]
 
     def _column_scales(self, slot: Any, piece: int) -> dict[int, Any]:
         """b's scale for each of this thread's columns of a piece."""
@@ -79,13 +94,14 @@ class PromotingMainloop(Mainloop):
             scales[col], scales[col + 1] = _floats(base + 4 * col, 2)
         return scales
 
-    def _promote(self, block: int, piece: int, slot: Any) -> None:
-        mode = self._stages.variant.b_scales
-        partial, sums = self._partial, self._sums[block][piece]
+    def _start(self, block: int, piece: int) -> None:
         warpgroup.fence()
         for k in range(self._steps):
-            self._mma(partial, block, piece, k, overwrite=k == 0)
+            self._mma(self._partial, block, piece, k, overwrite=k == 0)
         warpgroup.commit_group()
+
+    def _promote(self, block: int, piece: int, slot: Any) -> None:
+        mode, partial, sums = self._stages.variant.b_scales, self._partial, self._sums[block][piece]
         top = self._first_row + block * BLOCK_ROWS + self._fragments.origin.row
         rows = {r: _floats(self._stages.scales(slot)[0] + 4 * (top + r), 1)[0] for r in (0, 8)}
         cols = self._column_scales(slot, piece) if mode == "block" else {}

@@ -59,9 +59,8 @@ def allot(variant: Variant) -> Resources | None:
         return (
             min(option.stages, 3),
             min(buffers.input_slots, 2),
-            min(depth, 256),
-            min(buffers.input_slots, 3),
             min(depth, 320),
+            min(buffers.input_slots, 3),
             min(buffers.output_slots, 2),
             buffers.cols,
             option.stages,

@@ -22,7 +22,7 @@ def _raster(problem: Problem, variant: Variant) -> tuple[str, int]:
     along_m = variant.out is not None and not variant.out.row_major
     across = variant.tile_n * variant.cluster_n if along_m else variant.tile_m * variant.cluster_m
     in_step = problem.grouping is Grouping.BATCH and variant.cluster_n == 1
-    unshared = variant.cluster_size == 1 or variant.tile_n <= 128
+    unshared = variant.cluster_size == 1 or variant.tile_n <= 128 or variant.epilogue == "dact"
     weight_gradient = problem.grouping is Grouping.VARLEN_K and not variant.a_idx
     narrow = problem.symmetric or weight_gradient or (in_step and unshared)
     return "m" if along_m else "n", 4 if narrow else 2048 // across

@@ -15,24 +15,23 @@ from ..problem import Grouping, Problem
 class Rates(NamedTuple):
     """In nanoseconds unless they say otherwise. Fitted to timings of many shapes on an H100."""
 
-    multiply: float = 0.000301  # per 16-bit multiply-add in one SM
-    narrow: float = 4.19  # columns' worth of time that each WGMMA spends on reading a
-    stage: float = 97.9  # the least that one stage takes
-    gather: float = 2.54  # per line of 128 bytes
-    receive: float = 0.00532  # per byte into one SM
-    fetch_in_step: float = 0.00658  # per byte from L2 and SM, when all SMs fetch: in a batch,
-    fetch: float = 0.0107  # and among groups, where fewer requests coincide
-    latency: float = 1050.0  # of a load, which the stages in flight must cover
-    dram: float = 0.000308  # per byte
-    store: float = 0.0237  # per byte that an epilogue moves
-    store_step: float = 10.1
-    idle: float = 0.278  # the share of an idle SM's time that the others gain, as clock
-    cooperative: float = 0.0496  # the share lost because all SMs load and store in bursts
-    cluster: float = 1290.0
-    split: float = 3110.0
-    split_byte: float = 0.000401
-    blend: float = 2.84  # the exponent of the norm that stands for a maximum
-    dram_blend: float = 3.22
+    multiply: float = 0.000335  # per 16-bit multiply-add in one SM
+    stage: float = 182.0  # the least that one stage takes
+    gather: float = 2.77  # per line of 128 bytes
+    receive: float = 0.00578  # per byte into one SM
+    fetch_in_step: float = 0.00811  # per byte from L2 and SM, when all SMs fetch: in step,
+    fetch: float = 0.0136  # and otherwise, when fewer requests coincide
+    latency: float = 832.0  # of a load, which the stages in flight must cover
+    contention: float = 0.0981  # added to that, per byte that the epilogue moves beside each stage
+    dram: float = 0.000321  # per byte
+    store: float = 0.0239  # per byte that an epilogue moves
+    idle: float = 0.234  # the share of an idle SM's time that the others gain, as clock
+    cooperative: float = 0.0194  # the share lost because all SMs load and store in bursts
+    cluster: float = 556.0
+    split: float = 3200.0
+    split_byte: float = 0.000378
+    blend: float = 4.51  # the exponent of the norm that stands for a maximum
+    dram_blend: float = 3.29
 
 
 RATES = Rates()
@@ -50,18 +49,27 @@ def _blocks(problem: Problem, rows: int) -> float:
     return max(mean / rows + 0.5, min(mean, 1.0))
 
 
-def _mainloop(variant: Variant, rates: Rates, rows: float, a_rows: float, busy: float) -> float:
-    """One stage, where `rows` of the tile are multiplied and `a_rows` loaded."""
+def _mainloop(
+    variant: Variant, rates: Rates, rows: float, a_rows: float, busy: float, moved: float
+) -> float:
+    """One stage, where `rows` of the tile are multiplied and `a_rows` loaded.
+
+    `busy` is the share of SMs with work, and `moved` the epilogue's bytes for each stage.
+    """
     resources, size = allot(variant), ITEM_BYTES[variant.a.dtype]
     assert resources
     line_bytes = size * variant.tile_k
-    fetch = rates.fetch_in_step if variant.grouping == "batch" else rates.fetch
-    multiply = rows * (variant.tile_n + rates.narrow) * line_bytes / 2 * rates.multiply
+    paired_in_depth = (
+        variant.grouping == "cu_seqlens_k" and variant.cluster_m > 1 and not variant.a_idx
+    )
+    in_step = variant.cluster_n == 1 and (variant.grouping == "batch" or paired_in_depth)
+    fetch = rates.fetch_in_step if in_step else rates.fetch
+    multiply = rows * variant.tile_n * line_bytes / 2 * rates.multiply
     return _blend(
         rates.blend,
         multiply * (1 - rates.idle * (1 - busy)),
         rates.stage,
-        rates.latency / resources.stages,
+        (rates.latency + rates.contention * moved) / (resources.stages - 1),
         rates.gather * variant.tile_m * line_bytes / 128 if variant.a_idx else 0.0,
         rates.receive * line_bytes * (a_rows + variant.tile_n),
         fetch
@@ -71,13 +79,12 @@ def _mainloop(variant: Variant, rates: Rates, rows: float, a_rows: float, busy: 
     )
 
 
-def _epilogue(variant: Variant, rates: Rates, rows: float) -> float:
-    """One tile, by one warpgroup."""
+def _epilogue_bytes(variant: Variant, rows: float) -> float:
     resources = allot(variant)
     assert resources
     buffers = resources.buffers
     steps = rows / BLOCK_ROWS * variant.tile_cols / buffers.cols
-    return steps * (rates.store_step + rates.store * (buffers.input_bytes + buffers.output_bytes))
+    return steps * (buffers.input_bytes + buffers.output_bytes)
 
 
 def nanoseconds(problem: Problem, variant: Variant, split_k: int, rates: Rates = RATES) -> float:
@@ -91,16 +98,17 @@ def nanoseconds(problem: Problem, variant: Variant, split_k: int, rates: Rates =
     # Groups of unequal size leave no sharp edge between waves.
     waves = -(-load // 1) if problem.grouping is Grouping.BATCH else max(load + 0.5, 1.0)
 
-    # Rows past the last block of 64 are neither multiplied nor, unless multicast, loaded. That
-    # shortens a cluster's tile only if all of its CTAs gain; otherwise it just saves power.
-    rows = min(variant.tile_m, BLOCK_ROWS * _blocks(problem, BLOCK_ROWS))
-    if ragged:
-        used = BLOCK_ROWS * _blocks(problem, BLOCK_ROWS) / (down * variant.cluster_m)
-        rows = min(rows, used if variant.cluster_m == 1 else max(used, (used + variant.tile_m) / 2))
+    # Rows past the last block of 64 are not multiplied. A cluster waits for its fullest CTA.
+    rows: float = min(variant.tile_m, BLOCK_ROWS * _blocks(problem, BLOCK_ROWS))
+    if ragged and variant.cluster_m == 1:
+        rows = min(rows, BLOCK_ROWS * _blocks(problem, BLOCK_ROWS) / down)
     a_rows = min(variant.tile_m, max(m, 1)) if variant.cluster_n == 1 else variant.tile_m
     stages = -(-k // (split_k * variant.tile_k))
-    mainloop = stages * _mainloop(variant, rates, rows, a_rows, load / waves)
-    epilogue = _epilogue(variant, rates, rows)
+    moved = _epilogue_bytes(variant, rows)
+    mainloop = stages * _mainloop(
+        variant, rates, rows, a_rows, load / waves, moved / max(stages, 1)
+    )
+    epilogue = moved * rates.store  # by one warpgroup
     if variant.pingpong:  # two epilogues can run at once, behind a mainloop
         total = mainloop + (waves - 1) * max(mainloop, (mainloop + epilogue) / 2) + epilogue
     else:

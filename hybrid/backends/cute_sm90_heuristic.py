@@ -41,7 +41,6 @@ DEFAULTS = _configs(
 FP8_DEFAULTS = _configs(
     {
         (128, 256, 128, False): [_ALONG_M, _ALONG_N, _ALONE],
-        (128, 192, 128, False): [_ALONG_M],
         (128, 128, 128, False): [_ALONE],
         (64, 128, 128, True): [_ALONE],
         (64, 64, 128, True): [_ALONE],

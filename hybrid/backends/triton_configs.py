@@ -27,7 +27,7 @@ _TILES = (
 _LEAN_TILES = ((128, 128, 32), (64, 64, 32), (16, 64, 64))
 # Quantized b is decoded in registers, once for each row of tiles. Steps are deep, so that a row of
 # b still fills a line of the cache.
-_FP4_TILES = ((128, 256, 128), (64, 128, 128), (32, 128, 256), (16, 128, 256))
+_FP4_TILES = ((128, 128, 128), (64, 128, 128), (32, 128, 256), (16, 128, 256))
 _FP8_TILES = ((128, 128, 128), (64, 128, 128), (32, 128, 128), (16, 128, 128))
 _LEAN_DECODING_TILES = ((64, 64, 64), (16, 64, 64))
 _BLOCK_SCALED_TILES = ((128, 128, 128),)
@@ -107,7 +107,9 @@ def _quantized_resources(problem: Problem, device: Device, tile: Tile, budget: i
         # If both operands pass through registers, so does one stage.
         return buffers and min(buffers + bool(rows), 2 if device.kind == "hip" else 4)
 
-    if tile.m * tile.n <= 64 * 128 and stages_within(budget // 2) >= 3:
+    # Four warps hold a 128 × 128 tile unless they also need a second accumulator or `preact`.
+    roomy = problem.b.dtype is E2M1.native and problem.epilogue is not Epilogue.DACT
+    if tile.m * tile.n <= (128 if roomy else 64) * 128 and stages_within(budget // 2) >= 3:
         return Resources(4, stages_within(budget // 2), 2)
     return Resources(8 if tile.m * tile.n > 64 * 128 else 4, stages_within(budget), 1)
 
@@ -162,7 +164,7 @@ def _cost(problem: Problem, device: Device, tile: Tile, splits: int) -> float:
     if problem.b_scales and paired and waves % 2:
         waves += 0.6  # a CTA that is alone on its SM has nothing to overlap its decoding with
     # Filling the pipeline and the epilogue cost as much as this depth of K.
-    overhead = 96 if paired else 256
+    overhead = 96 if paired else 176
     step = tile.m * tile.n + _LOAD_COST * (tile.m + tile.n)
     cost = waves * (_depth(problem) / splits + overhead) * step
     if splits > 1:

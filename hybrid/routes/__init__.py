@@ -17,7 +17,7 @@ __all__ = ["Request", "Route", "find"]
 
 # The crossover. Up to this many rows per matrix of b, decoding b inside a Triton GEMM beats writing
 # its values out for the tuned kernel. Rows count twice if a has to be decoded too.
-FEW_ROWS = 512
+FEW_ROWS = 256
 
 
 def find(request: Request, problem: Problem, dtype: torch.dtype) -> Route:

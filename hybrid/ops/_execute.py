@@ -81,6 +81,8 @@ def execute(call: Call) -> Results:
     try:
         key = (
             options_of(call),
+            type(call.gate_interleave),  # True and 1.0 equal 1, but are refused
+            type(call.sm_count),
             call.beta == 0.0,
             call.a.dtype is torch.float32 and allow_tf32(),
             *[

@@ -33,6 +33,16 @@ def test_scalars_share_a_plan_unless_beta_is_zero(launches):
     assert first.c is not None and third.c is None
 
 
+@pytest.mark.parametrize("option", ["gate_interleave", "sm_count"])
+@pytest.mark.parametrize("lookalike", [True, 1.0])
+def test_a_cached_plan_does_not_admit_an_equal_value_of_another_type(option, lookalike, launches):
+    x = torch.zeros(8, 8)
+    ops.gemm_act(x, x, "swiglu", **{option: 1})
+    with pytest.raises(TypeError, match=f"{option} is {lookalike}; expected an int"):
+        ops.gemm_act(x, x, "swiglu", **{option: lookalike})
+    assert len(launches) == 1
+
+
 def test_plans_follow_the_tf32_setting(launches):
     x = torch.zeros(8, 8)
     for precision in ("highest", "high", "highest"):

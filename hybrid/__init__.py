@@ -1,4 +1,12 @@
-"""Fused, grouped and block-scaled GEMMs for PyTorch."""
+"""Fused, grouped and block-scaled GEMMs for PyTorch.
+
+The public names are those in `__all__`, the functions in `hybrid.ops`, and
+`hybrid.integrations.transformers.register`.
+
+Every other module is private, with or without a leading underscore, and may change in any release:
+`activations`, `backends`, `config`, `device`, `dispatch`, `formats`, `problem`, `quantized`,
+`routes`, `cute_kernels` and `triton_kernels`. So are the custom ops in `torch.ops.hybrid`.
+"""
 
 from . import integrations, ops
 from ._autotune import autotune

@@ -1,4 +1,4 @@
-"""The public ops."""
+"""The public ops. The modules that define them are private."""
 
 from ._activation import activation, dactivation
 from ._gemm import gemm, gemm_act, gemm_dact, gemm_symmetric

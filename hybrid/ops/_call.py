@@ -160,10 +160,8 @@ def check(call: Call) -> Geometry:
         None,
     ]
     if call.quantize_to is not None:
-        index, shape = (
-            quantized_result(call.op),
-            out_shape if call.op == "gemm_dact" else postact_shape,
-        )
+        index = quantized_result(call.op)
+        shape = (out_shape, postact_shape)[index]
         allocations[index], *allocations[3:] = _quantized_allocations(call, shape)
     return Geometry(grouping, groups, product, k, activation, dtype, tuple(allocations))
 
@@ -175,10 +173,8 @@ def quantized_result(op: str) -> int:
 
 def _quantized_allocations(call: Call, shape: Shape) -> list[tuple[Shape, torch.dtype] | None]:
     """Those of the elements, scales and global scale of a quantized result of `shape`."""
-    format, field = (
-        FORMATS[str(call.quantize_to)],
-        ("out", "postact_out")[quantized_result(call.op)],
-    )
+    format = FORMATS[str(call.quantize_to)]
+    field = ("out", "postact_out")[quantized_result(call.op)]
     name = argument_name(call.op, field)
     if getattr(call, field) is not None:
         raise ValueError(f"{name} is a tensor; expected None, since quantize_to is given")

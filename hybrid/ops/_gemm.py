@@ -1,4 +1,7 @@
-"""The GEMM ops. Each only gathers its arguments into a `Call`."""
+"""The GEMM ops. Each only gathers its arguments into a `Call`.
+
+They pass its fields by position, since keywords would add to the host time of every call.
+"""
 
 from numbers import Real
 from typing import Any

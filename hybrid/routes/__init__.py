@@ -11,7 +11,7 @@ import torch
 from ..config import GemmConfig
 from ..problem import Grouping, Problem
 from . import blackwell_layouts, dequantize_first, quantize_after
-from .direct import Request, Route, declined_by, direct, tuned_backend
+from .direct import Request, Route, declined_by, direct, usable_tuned_backend
 
 __all__ = ["Request", "Route", "find"]
 
@@ -24,7 +24,7 @@ def find(request: Request, problem: Problem, dtype: torch.dtype) -> Route:
     """The best route. `dtype` is that of a result before it is quantized. Needs no GPU."""
     if not (problem.b_scales or problem.quantize_to):
         return direct(request, problem)
-    tuned = tuned_backend(request)
+    tuned = usable_tuned_backend(request)
     declined = declined_by(tuned, request, problem)
     if tuned and not declined:
         return direct(request, problem)

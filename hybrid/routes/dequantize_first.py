@@ -48,9 +48,8 @@ def dequantized(problem: Problem) -> Problem:
         if problem.a_scales and problem.a_scales.matrix.group_stride:
             a = replace(a, group_stride=a.rows * a.row_stride)
     b = _scratch(problem.b, dtype, problem.n, problem.k)
-    if (
-        problem.b_scales.matrix.group_stride
-    ):  # an expanded batch of elements may have its own scales
+    # An expanded batch of elements may have its own scales.
+    if problem.b_scales.matrix.group_stride:
         b = replace(b, group_stride=b.rows * b.row_stride)
     alpha = folded_vector(problem)
     return replace(problem, a=a, b=_transposed(b), alpha=alpha, a_scales=None, b_scales=None)

@@ -28,7 +28,7 @@ class Route(NamedTuple):
     plan: Callable[[], Launch]
 
 
-def tuned_backend(request: Request) -> str | None:
+def usable_tuned_backend(request: Request) -> str | None:
     """The CuTe backend that the call may use on its device, if there is one."""
     _, device, _, forced = request
     name = dispatch.tuned_backend(device, forced)

@@ -107,10 +107,14 @@ def _quantized_resources(problem: Problem, device: Device, tile: Tile, budget: i
         # If both operands pass through registers, so does one stage.
         return buffers and min(buffers + bool(rows), 2 if device.kind == "hip" else 4)
 
-    # Four warps hold a 128 × 128 tile unless they also need a second accumulator or `preact`.
-    roomy = problem.b.dtype is E2M1.native and problem.epilogue is not Epilogue.DACT
-    if tile.m * tile.n <= (128 if roomy else 64) * 128 and stages_within(budget // 2) >= 3:
+    if tile.m * tile.n <= 64 * 128 and stages_within(budget // 2) >= 3:
         return Resources(4, stages_within(budget // 2), 2)
+    # Four warps also hold a 128 × 128 tile, if they need no second accumulator and no `preact`.
+    # Two such CTAs fit with three stages, since b's third is in registers.
+    lean = problem.b.dtype is E2M1.native and problem.epilogue is not Epilogue.DACT and not rows
+    pair_bytes = 2 * (2 * stage + tile.k * tile.m * a_bytes)
+    if lean and tile.m * tile.n == 128 * 128 and pair_bytes < device.shared_memory:
+        return Resources(4, 3, 2)
     return Resources(8 if tile.m * tile.n > 64 * 128 else 4, stages_within(budget), 1)
 
 

@@ -52,6 +52,7 @@ def test_the_list_is_what_eager_calls_ask_for(bias, monkeypatch):
     monkeypatch.setattr(f"{plan}.plan_schedule", lambda *_: None)
     monkeypatch.setattr(f"{plan}.plan_finish", lambda *_: lambda *_: None)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
     monkeypatch.setattr(_execute, "describe", lambda device: H100.device)
     monkeypatch.setattr(_execute, "_plans", {})
     assert cute_sm90.unavailable(H100.device) is None

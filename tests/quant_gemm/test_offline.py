@@ -67,3 +67,7 @@ def test_fp8_is_multiplied_natively(target):
 @pytest.mark.parametrize("name", ["mxfp8", "nvfp4"])
 def test_blackwell_uses_its_block_scaled_mma(target, name):
     assert any("block_scale" in name for name in gemm(target, name)["instructions"])
+
+
+def test_two_ctas_of_128_rows_share_a_hopper_sm():
+    assert 2 * gemm("sm_90", "more_rows")["shared"] + 1024 <= DEVICES["sm_90"].shared_memory

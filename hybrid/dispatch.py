@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from functools import cache
 from importlib import import_module
 from itertools import takewhile
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -63,13 +63,19 @@ def adapter(name: str) -> Backend:
     return cast(Backend, import_module(f"{__package__}.backends.{name}"))
 
 
-def _written_for(device: Device) -> str | None:
+@cache
+def quantizer(backend: str) -> Any:
+    """The module that quantizes, dequantizes and swizzles on a light backend."""
+    return import_module(f"{__package__}.backends.{backend}_quantize")
+
+
+def written_for(device: Device) -> str | None:
     return _TUNED.get(device.capability) if device.kind == "cuda" else None
 
 
 def tuned_backend(device: Device, forced: str | None) -> str:
     """The one CuTe backend that a call considers. No GPU has a use for both."""
-    return forced if forced and forced in _TUNED.values() else _written_for(device) or "cute_sm90"
+    return forced if forced and forced in _TUNED.values() else written_for(device) or "cute_sm90"
 
 
 def unavailable(name: str, device: Device, forced: str | None) -> str | None:
@@ -113,7 +119,7 @@ def decide(
 
 def warn_if_slow(decision: Decision, problem: Problem, device: Device) -> None:
     """Warns, once for each reason, that a large problem has lost the GPU's tuned kernel."""
-    tuned = _written_for(device)
+    tuned = written_for(device)
     reason = tuned and decision.declined.get(tuned)
     # Triton is fp32's own path, so there is nothing to lose.
     if reason is None or problem.a.dtype is torch.float32:

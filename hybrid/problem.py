@@ -30,6 +30,11 @@ class Grouping(Enum):
     VARLEN_K = "cu_seqlens_k"  # groups share a and b, and own a range of K
     MASKED = "masked_m"  # a batch in which each group uses only its first rows
 
+    @property
+    def ragged_rows(self) -> bool:
+        """Whether the groups' row counts are on the device, so that rows may lie outside all."""
+        return self in (Grouping.VARLEN_M, Grouping.MASKED)
+
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
@@ -115,6 +120,11 @@ class Problem:
     # Of postact, or of out under DACT. The op allocated both, contiguous, and zeroed these scales
     # if rows are ragged. amax is that of the values before they are quantized.
     quantize_to: Scales | None = None
+
+    @property
+    def has_halves(self) -> bool:
+        """Whether gate and up are the two halves of a matrix's columns."""
+        return self.activation.gated and self.gate_interleave is None
 
 
 class Operands(NamedTuple):

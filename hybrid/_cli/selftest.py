@@ -17,7 +17,6 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from .. import GemmConfig, dispatch, explain
-from .._rehearsal import TARGETS
 from .._selftest_record import forget_pass, record_pass
 from ..device import Device, describe
 from .accuracy import worst_row_error
@@ -36,10 +35,7 @@ class Outcome(NamedTuple):
 
 
 def tuned_backend(device: Device) -> str:
-    for backend, gpu in TARGETS.values():
-        if (gpu.kind, gpu.capability) == (device.kind, device.capability):
-            return backend
-    return "torch" if device.kind == "cpu" else "triton"
+    return dispatch.written_for(device) or ("torch" if device.kind == "cpu" else "triton")
 
 
 def run(device: torch.device, families: Sequence[str] | None, timeout: int) -> None:

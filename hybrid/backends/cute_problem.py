@@ -97,7 +97,7 @@ def _matrix_flaw(problem: Problem, name: str) -> str | None:
     if group_pitch % 16 or group_pitch >= _MAX_GROUP_PITCH:
         return f"the matrices of {name} are not a multiple of 16 bytes apart"
     halved = name in ("c", "out") or (name == "b" and problem.epilogue is Epilogue.ACT)
-    if halved and problem.activation.gated and problem.gate_interleave is None:
+    if halved and problem.has_halves:
         up_offset = matrix.cols // 2 * matrix.dtype.itemsize
         if storage.row_major and up_offset % 16:
             return f"the up half of {name} does not start on a 16-byte boundary"
@@ -122,8 +122,11 @@ def _quantize_flaw(problem: Problem) -> str | None:
     name = problem.quantize_to.format.name
     if name not in QUANTIZED_BLOCKS:
         return f"the epilogue does not quantize to {name}"
-    halves = problem.activation.gated and problem.gate_interleave is None
-    if halves and problem.epilogue is Epilogue.DACT and problem.n % QUANTIZED_BLOCKS[name]:
+    if (
+        problem.has_halves
+        and problem.epilogue is Epilogue.DACT
+        and problem.n % QUANTIZED_BLOCKS[name]
+    ):
         return f"a block of {name} would straddle the gate and up halves"
     return None
 
@@ -135,8 +138,7 @@ def _b_scales(problem: Problem) -> Literal["block", "column", "fixed"] | None:
     if format.block_rows == 1:
         return "column" if format.block_k else "fixed"
     # A tile's up columns start half of N on, which may be in the middle of a block.
-    halves = problem.activation.gated and problem.gate_interleave is None
-    straddles = halves and problem.epilogue is Epilogue.ACT and problem.n % 128
+    straddles = problem.has_halves and problem.epilogue is Epilogue.ACT and problem.n % 128
     return "column" if format.block_rows and straddles else "block"
 
 

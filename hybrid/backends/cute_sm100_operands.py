@@ -39,8 +39,7 @@ def flaw(problem: Problem) -> str | None:
 
 
 def _halves(problem: Problem) -> int:
-    gated = problem.activation.gated and problem.epilogue is Epilogue.ACT
-    return 2 if gated and problem.gate_interleave is None else 1
+    return 2 if problem.has_halves and problem.epilogue is Epilogue.ACT else 1
 
 
 def _swizzled(scales: Scales, rows: int, k: int, halves: int, spare: int) -> Matrix:

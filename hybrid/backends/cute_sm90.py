@@ -18,11 +18,11 @@ def decline(problem: Problem, device: Device, wanted: GemmConfig) -> str | None:
 
 
 def configure(problem: Problem, device: Device, wanted: GemmConfig) -> GemmConfig:
-    return cute_sm90_heuristic.choose(problem, device, wanted)
+    return next(cute_sm90_heuristic.ranked(problem, wanted))
 
 
 def candidates(problem: Problem, device: Device, wanted: GemmConfig) -> list[GemmConfig]:
-    return cute_sm90_heuristic.ranked(problem, device, wanted)
+    return list(cute_sm90_heuristic.ranked(problem, wanted))
 
 
 def variant(problem: Problem, config: GemmConfig) -> Variant:

@@ -1,5 +1,6 @@
 """Chooses a Hopper config: enumerate, filter, and take the least modelled time."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from itertools import product
@@ -7,7 +8,6 @@ from itertools import product
 from ..config import GemmConfig
 from ..cute_kernels.sm90 import resources
 from ..cute_kernels.variant import Variant
-from ..device import Device
 from ..problem import Problem
 from .cute_problem import TILE_KNOBS, configured, features, split_flaw
 from .cute_schedule import schedule_flaw, scheduled
@@ -87,13 +87,8 @@ def flaw(problem: Problem, wanted: GemmConfig) -> str | None:
     return schedule_flaw(problem, wanted) or _options(problem, wanted)[1]
 
 
-def choose(problem: Problem, device: Device, wanted: GemmConfig) -> GemmConfig:
-    options, _ = _options(problem, wanted)
-    config, variant = min(options, key=lambda o: nanoseconds(problem, o[1], o[0].split_k or 1))
-    return scheduled(problem, variant, config, wanted)
-
-
-def ranked(problem: Problem, device: Device, wanted: GemmConfig) -> list[GemmConfig]:
+def ranked(problem: Problem, wanted: GemmConfig) -> Iterator[GemmConfig]:
+    """The configs that agree with `wanted`, least modelled time first, each completed on demand."""
     options, _ = _options(problem, wanted)
     options = sorted(options, key=lambda o: nanoseconds(problem, o[1], o[0].split_k or 1))
-    return [scheduled(problem, variant, config, wanted) for config, variant in options]
+    return (scheduled(problem, variant, config, wanted) for config, variant in options)

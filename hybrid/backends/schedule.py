@@ -30,7 +30,7 @@ def plan_schedule(problem: Problem, tile_rows: int) -> Callable[[Operands], torc
         sm_count=problem.sm_count,
         no_tiles=int(problem.n == 0),
     )
-    has_padding = problem.grouping in (Grouping.VARLEN_M, Grouping.MASKED)
+    has_padding = problem.grouping.ragged_rows
     out = layout_of(problem.out) if has_padding and problem.zero_out else None
     postact = layout_of(problem.postact) if has_padding and problem.zero_postact else None
     zeroing = _ZEROING_PROGRAMS_PER_SM * problem.sm_count if out or postact else 0

@@ -27,7 +27,6 @@ from .triton_configs import (
     candidates,
     configure,
     depth_flaw,
-    has_ragged_rows,
     resources,
 )
 from .triton_layouts import aligned_matrices, layout_of, strides_of
@@ -89,7 +88,7 @@ def plan(problem: Problem, device: Device, config: GemmConfig) -> Launch:
     passes = [_plan_pass(problem, variant, config, programs, warps, stages)]
     if splits > 1:
         # The table counts rows in tiles of the first pass.
-        small = _FINISH_TILE._replace(m=tile.m) if has_ragged_rows(problem) else _FINISH_TILE
+        small = _FINISH_TILE._replace(m=tile.m) if problem.grouping.ragged_rows else _FINISH_TILE
         finish = _variant(problem, small, multiplies=False)
         passes.append(_plan_pass(problem, finish, config, programs))
     partial_shape = (splits, _matrices(problem), problem.m, problem.n)
@@ -134,7 +133,7 @@ def _variant(problem: Problem, tile: Tile, warps: int = 4, **flags: Any) -> Vari
     return Variant(
         *tile,
         subtile_n=min(max(subtile_n, 32), tile.n),
-        ragged_m=has_ragged_rows(problem),
+        ragged_m=problem.grouping.ragged_rows,
         ragged_k=problem.grouping is Grouping.VARLEN_K,
         symmetric=problem.symmetric,
         backward=backward,

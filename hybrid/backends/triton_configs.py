@@ -65,22 +65,18 @@ def _vectorised(matrix: Matrix, ragged_rows: bool, ragged_cols: bool) -> bool:
     return matrix.aligned and (along_rows or along_cols)
 
 
-def has_ragged_rows(problem: Problem) -> bool:
-    return problem.grouping in (Grouping.VARLEN_M, Grouping.MASKED)
-
-
 def _is_lean(problem: Problem) -> bool:
     ragged_k = problem.grouping is Grouping.VARLEN_K
     return not (
         problem.a.dtype.itemsize <= 2
-        and _vectorised(problem.a, has_ragged_rows(problem), ragged_k)
+        and _vectorised(problem.a, problem.grouping.ragged_rows, ragged_k)
         and _vectorised(problem.b, ragged_k, False)
     )
 
 
 def _has_wide_stores(problem: Problem) -> bool:
     matrices = (problem.out, problem.postact, problem.c)
-    return all(_vectorised(x, has_ragged_rows(problem), False) for x in matrices if x)
+    return all(_vectorised(x, problem.grouping.ragged_rows, False) for x in matrices if x)
 
 
 def _bytes_per_value(matrix: Matrix, scales: Scales | None) -> float:
@@ -207,7 +203,7 @@ def candidate_tiles(problem: Problem, device: Device, wanted: GemmConfig) -> lis
 
 
 def _ranked(problem: Problem, device: Device, wanted: GemmConfig) -> list[tuple[Tile, int]]:
-    most = 1 if has_ragged_rows(problem) else max(_depth(problem) // _MIN_SLICE, 1)
+    most = 1 if problem.grouping.ragged_rows else max(_depth(problem) // _MIN_SLICE, 1)
     splits = [wanted.split_k] if wanted.split_k else [s for s in _SPLITS if s <= most]
     return sorted(
         ((tile, s) for s in splits for tile in candidate_tiles(problem, device, wanted)),
@@ -227,7 +223,7 @@ def _completed(
     problem: Problem, device: Device, wanted: GemmConfig, tile: Tile, split_k: int
 ) -> GemmConfig:
     """Clusters, ping-pong and dynamic scheduling are hints that go unused."""
-    ragged = has_ragged_rows(problem)
+    ragged = problem.grouping.ragged_rows
     raster = wanted.raster or ("n" if ragged or problem.n <= problem.m else "m")
     # With one CTA per tile, ragged rows need a CTA for every tile that might exist.
     persistent = ragged if wanted.persistent is None else wanted.persistent

@@ -1,9 +1,8 @@
-"""The light ops in Triton. Each plans once per shape, and runs on its operands' device."""
+"""The light ops in Triton. Each plans once per shape, and runs on the current device."""
 
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
 
 import torch
 from triton import cdiv
@@ -12,28 +11,12 @@ from ..activations import Activation
 from ..triton_kernels import route as kernels
 from ..triton_kernels.activation import activation_kernel
 from ..triton_kernels.launch import VECTOR_BYTES, Launcher, multiple
-from ..triton_kernels.layout import Layout, matrix_layout
+from ..triton_kernels.layout import matrix_layout
 from .triton_activations import ACTIVATIONS
+from .triton_layouts import Matrices
 
 _PLANS = 1024  # kept per op
 _FEW_CHOICES = 2048  # up to here, comparing all pairs takes less time than three more launches
-
-
-class _Flat(NamedTuple):
-    """What a plan depends on, of a 2-D tensor."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    aligned: bool
-
-    @classmethod
-    def of(cls, x: torch.Tensor) -> "_Flat":
-        return cls(x.dtype, x.shape, x.stride(), x.data_ptr() % VECTOR_BYTES == 0)
-
-    def layout(self) -> Layout:
-        (rows, cols), (row_stride, col_stride) = self.shape, self.strides
-        return matrix_layout(rows, cols, 0, row_stride, col_stride, self.dtype.itemsize)
 
 
 def _flatten(x: torch.Tensor) -> torch.Tensor:
@@ -43,7 +26,7 @@ def _flatten(x: torch.Tensor) -> torch.Tensor:
 
 @lru_cache(_PLANS)
 def _plan_activation(
-    device: int, x: _Flat, grad: _Flat | None, activation: Activation, interleave: int | None
+    device: int, x: Matrices, grad: Matrices | None, activation: Activation, interleave: int | None
 ) -> Launcher:
     rows, cols = x.shape
     width = cols // 2 if activation.gated else cols
@@ -71,8 +54,7 @@ def activation(
 ) -> torch.Tensor:
     out = x.new_empty((*x.shape[:-1], x.shape[-1] // 2) if activation.gated else x.shape)
     x, device = _flatten(x), x.get_device()
-    with torch.cuda.device(device):
-        _plan_activation(device, _Flat.of(x), None, activation, gate_interleave)(x, None, out)
+    _plan_activation(device, Matrices.of(x), None, activation, gate_interleave)(x, None, out)
     return out
 
 
@@ -81,9 +63,10 @@ def dactivation(
 ) -> torch.Tensor:
     out = x.new_empty(x.shape)
     x, grad, device = _flatten(x), _flatten(grad), x.get_device()
-    launch = _plan_activation(device, _Flat.of(x), _Flat.of(grad), activation, gate_interleave)
-    with torch.cuda.device(device):
-        launch(x, grad, out)
+    launch = _plan_activation(
+        device, Matrices.of(x), Matrices.of(grad), activation, gate_interleave
+    )
+    launch(x, grad, out)
     return out
 
 
@@ -95,13 +78,12 @@ def _plan_cu_seqlens(device: int, dtype: torch.dtype, groups: int, stride: int) 
 def cu_seqlens(lengths: torch.Tensor) -> torch.Tensor:
     groups, device = lengths.shape[0], lengths.get_device()
     offsets = lengths.new_empty(groups + 1, dtype=torch.int32)
-    with torch.cuda.device(device):
-        _plan_cu_seqlens(device, lengths.dtype, groups, lengths.stride(0))(lengths, offsets)
+    _plan_cu_seqlens(device, lengths.dtype, groups, lengths.stride(0))(lengths, offsets)
     return offsets
 
 
 @lru_cache(_PLANS)
-def _plan_route(device: int, ids: _Flat, experts: int) -> Callable[..., None]:
+def _plan_route(device: int, ids: Matrices, experts: int) -> Callable[..., None]:
     """A function of the ids, and of the offsets, `a_idx` and rows that it fills."""
     (tokens, per_token), (token_stride, choice_stride) = ids.shape, ids.strides
     total = tokens * per_token
@@ -136,6 +118,5 @@ def route(
     ids, device = _flatten(topk_ids), topk_ids.get_device()
     rows = ids.new_empty(topk_ids.shape, dtype=torch.int32)
     offsets, a_idx = rows.new_empty(num_experts + 1), rows.new_empty(rows.numel())
-    with torch.cuda.device(device):
-        _plan_route(device, _Flat.of(ids), num_experts)(ids, offsets, a_idx, rows)
+    _plan_route(device, Matrices.of(ids), num_experts)(ids, offsets, a_idx, rows)
     return offsets, a_idx, rows

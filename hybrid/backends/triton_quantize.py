@@ -6,7 +6,7 @@ Tensors are raw, with K last, and results are written in place.
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -20,41 +20,11 @@ from ..triton_kernels.quant.dequantize import RUN, VectorStrides, dequantize_ker
 from ..triton_kernels.quant.quantize import peak_kernel, quantize_kernel
 from ..triton_kernels.quant.swizzle import swizzle_kernel
 from ..triton_kernels.quant.tiles import Blocks, Tiling
+from .triton_layouts import Matrices
 
 _PLANS = 1024  # kept per function
 _PER_WARP = 2048  # values in a tile
 _LONGEST_ROW = 16384  # that one program holds in registers
-
-
-class _Matrices(NamedTuple):
-    """What a plan depends on, of a matrix or a batch of them."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    aligned: bool
-
-    @classmethod
-    def of(cls, x: Tensor) -> "_Matrices":
-        return cls(x.dtype, x.shape, x.stride(), x.data_ptr() % VECTOR_BYTES == 0)
-
-    @property
-    def batch(self) -> int:
-        return math.prod(self.shape[:-2])
-
-    @property
-    def column_major(self) -> bool:
-        return self.strides[-1] != 1 and self.strides[-2] == 1
-
-    def steps(self) -> tuple[int, int, int, int, int]:
-        """The fields of a `Layout`."""
-        (rows, cols), (row_stride, col_stride) = self.shape[-2:], self.strides[-2:]
-        return rows, cols, self.strides[0] if self.batch > 1 else 0, row_stride, col_stride
-
-    def layout(self, vector: int | None = None) -> Layout:
-        """For accesses of `vector` elements, by default 16 bytes of them."""
-        itemsize = VECTOR_BYTES // vector if vector else self.dtype.itemsize
-        return matrix_layout(*self.steps(), itemsize)
 
 
 def _batched(x: Tensor) -> Tensor:
@@ -82,7 +52,7 @@ def _tiling(down: int, across: int, tile: tuple[int, int]) -> Tiling:
     return Tiling(down, across, *map(tl.constexpr, tile))
 
 
-def _quantize_tile(x: _Matrices, format: Format) -> tuple[int, int]:
+def _quantize_tile(x: Matrices, format: Format) -> tuple[int, int]:
     k = x.shape[-1]
     if format.block_rows == 128:
         return 128, 128
@@ -95,9 +65,7 @@ def _quantize_tile(x: _Matrices, format: Format) -> tuple[int, int]:
 
 
 @lru_cache(_PLANS)
-def _plan_quantize(
-    device: int, x: _Matrices, format: Format, round_up: bool
-) -> Callable[..., None]:
+def _plan_quantize(device: int, x: Matrices, format: Format, round_up: bool) -> Callable[..., None]:
     """A function of x, and of the data, scales and global scale that it fills."""
     rows, k = x.shape[-2:]
     tile = _quantize_tile(x, format)
@@ -153,15 +121,15 @@ def quantize(
 ) -> None:
     """The outputs are contiguous, and start on a 16-byte boundary."""
     x = _batched(x)
-    _plan_quantize(x.get_device(), _Matrices.of(x), format, round_up)(x, data, scales, global_scale)
+    _plan_quantize(x.get_device(), Matrices.of(x), format, round_up)(x, data, scales, global_scale)
 
 
 @lru_cache(_PLANS)
 def _plan_dequantize(
     device: int,
-    out: _Matrices,
-    data: _Matrices,
-    scales: _Matrices,
+    out: Matrices,
+    data: Matrices,
+    scales: Matrices,
     format: Format,
     *vectors: tuple[torch.dtype, int] | None,
 ) -> Launcher:
@@ -212,7 +180,7 @@ def dequantize(
     matrices = (out, _batched(data), _batched(scales))
     vectors = (global_scale, row_counts, group_sizes, group_offsets)
     launch = _plan_dequantize(
-        out.get_device(), *map(_Matrices.of, matrices), format, *map(_vector, vectors)
+        out.get_device(), *map(Matrices.of, matrices), format, *map(_vector, vectors)
     )
     launch(*matrices, *vectors)
 
@@ -220,7 +188,7 @@ def dequantize(
 @lru_cache(_PLANS)
 def _plan_swizzle(
     device: int,
-    plain: _Matrices,
+    plain: Matrices,
     strips: int,
     offsets: tuple[torch.dtype, int] | None,
     groups: int,
@@ -245,7 +213,7 @@ def swizzle(plain: Tensor, swizzled: Tensor, offsets: Tensor | None, inverse: bo
     plain, groups = _batched(plain), 0 if offsets is None else offsets.shape[0] - 1
     launch = _plan_swizzle(
         plain.get_device(),
-        _Matrices.of(plain),
+        Matrices.of(plain),
         swizzled.shape[-5],
         _vector(offsets),
         groups,

@@ -1,22 +1,12 @@
 """Dequantization, on the raw parts of a `QuantizedTensor`, which have K last."""
 
-from functools import cache
-from importlib import import_module
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from ..dispatch import light_backend
+from ..dispatch import light_backend, quantizer
 from ..formats import FORMATS
 from ._checks import FLOATS
 from ._modes import on_device, refuse_backward, traced
-
-
-@cache
-def quantizer(backend: str) -> Any:
-    """The module that quantizes, dequantizes and swizzles on a light backend."""
-    return import_module(f"..backends.{backend}_quantize", __package__)
 
 
 def dequantize(

@@ -39,7 +39,6 @@ def make_problem(call: Call, geometry: Geometry, device: Device) -> Problem:
         (*_, down, across), batched = new_scales[0], geometry.groups > 1 and len(new_scales[0]) > 2
         matrix = _scale_matrix(format, new_scales[0], (down * across, across, 1), True)
         quantize_to = Scales(format, matrix, new_global and Vector(torch.float32, int(batched), 0))
-    padded = grouping in (Grouping.VARLEN_M, Grouping.MASKED)
     return Problem(
         epilogue=_EPILOGUES.get(call.op, Epilogue.LINEAR),
         grouping=grouping,
@@ -65,8 +64,8 @@ def make_problem(call: Call, geometry: Geometry, device: Device) -> Problem:
         a_idx=_vector(call.a_idx),
         group_order=_vector(call.group_order),
         signals=_vector(call.signals),
-        zero_out=padded and new_out is not None,
-        zero_postact=padded and new_postact is not None,
+        zero_out=grouping.ragged_rows and new_out is not None,
+        zero_postact=grouping.ragged_rows and new_postact is not None,
         allow_tf32=call.a.dtype is torch.float32 and allow_tf32(),
         a_scales=_scales(call, geometry, "a"),
         b_scales=_scales(call, geometry, "b"),

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..dispatch import light_backend
+from ..dispatch import light_backend, quantizer
 from ..formats import FORMATS, check_blocks, check_format
 from ..quantized import QuantizedTensor, assemble, blocks_run_down
 from ._checks import FLOATS, check_tensor
-from ._dequantize import quantizer
 from ._modes import needs_grad, on_device, refuse_backward, traced
 
 

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from .._settings import checking_indices
-from ..dispatch import light_backend
+from ..dispatch import light_backend, quantizer
 from ..formats import E4M3, E8M0
 from ._checks import INDICES, check_count, check_range, check_shape, check_tensor
-from ._dequantize import quantizer
 from ._modes import on_device, refuse_backward, traced
 
 _BYTES = (torch.uint8, E8M0.native, E4M3.native)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..backends import Launch
-from ..dispatch import Decision
+from ..dispatch import Decision, quantizer
 from ..problem import Matrix, Problem
-from .direct import Route, light_module, light_step, signal_all
+from .direct import Route, light_step, signal_all
 
 
 def _has_fp8_out(problem: Problem) -> bool:
@@ -46,7 +46,7 @@ def route(problem: Problem, gemm: Route, declined: dict[str, str]) -> Route:
     first = light_step("unswizzle the scales of a and b", gemm, declined)
 
     def plan() -> Launch:
-        multiply, swizzle = gemm.plan(), light_module(first).swizzle
+        multiply, swizzle = gemm.plan(), quantizer(first.backend).swizzle
 
         def unswizzled(swizzled: Tensor, rows: int) -> Tensor:
             scales = swizzled.new_empty(problem.groups, rows, blocks)

@@ -60,7 +60,7 @@ class _Columns(Chunk):
 
     def _spans(self, width: int) -> list[slice]:
         """This chunk's columns of a matrix that is `width` wide."""
-        if width > self.total and _has_halves(self.problem):
+        if width > self.total and self.problem.has_halves:
             return [slice(i, i + self.count) for i in (self.first, self.total + self.first)]
         per_unit = width // self.total
         return [slice(self.first * per_unit, (self.first + self.count) * per_unit)]
@@ -81,10 +81,6 @@ class _Columns(Chunk):
         return views
 
 
-def _has_halves(problem: Problem) -> bool:
-    return problem.activation.gated and problem.gate_interleave is None
-
-
 def _units(problem: Problem) -> int:
     paired = problem.activation.gated and problem.epilogue is Epilogue.ACT
     return problem.n // 2 if paired else problem.n
@@ -95,7 +91,7 @@ def _columns_are_independent(problem: Problem) -> bool:
         return False
     # A chunk's gates and ups are brought together in scratch memory, but in no other tensor.
     apart = problem.out or problem.c or problem.bias or _units(problem) % 128
-    return not (_has_halves(problem) and apart)
+    return not (problem.has_halves and apart)
 
 
 def _some_groups(problem: Problem, first: int, count: int) -> Chunk:

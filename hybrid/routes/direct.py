@@ -1,8 +1,7 @@
 """What a route is, and the simplest one: a single backend's GEMM."""
 
 from collections.abc import Callable
-from importlib import import_module
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -60,10 +59,6 @@ def light_step(what: str, gemm: Route, declined: dict[str, str]) -> Decision:
     """A pass of the quantizer beside `gemm`, which is Triton's under any GPU backend."""
     backend = next(step.backend for step in gemm.steps if step.config)
     return Decision(what, "torch" if backend == "torch" else "triton", None, declined)
-
-
-def light_module(step: Decision) -> Any:
-    return import_module(f"..backends.{step.backend}_quantize", __package__)
 
 
 def signal_all(problem: Problem, operands: Operands) -> None:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from ..backends import Launch
+from ..dispatch import quantizer
 from ..problem import Epilogue, Grouping, Matrix, Operands, Problem
-from .direct import Route, light_module, light_step, signal_all
+from .direct import Route, light_step, signal_all
 
 
 def _field(problem: Problem) -> str:
@@ -34,7 +35,7 @@ def route(problem: Problem, dtype: torch.dtype, gemm: Route, declined: dict[str,
     last = light_step(f"quantize to {format.name}", gemm, declined)
 
     def plan() -> Launch:
-        multiply, quantize = gemm.plan(), light_module(last).quantize
+        multiply, quantize = gemm.plan(), quantizer(last.backend).quantize
 
         def launch(operands: Operands) -> None:
             data = getattr(operands, field)

@@ -2,14 +2,14 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.ops import _dequantize
+from hybrid.dispatch import quantizer
 from tests.helpers import GPU
 
 
 @pytest.fixture(params=["torch", "triton"])
 def backend(request, monkeypatch):
     """Each light backend, forced. The test fails unless that backend did some work."""
-    module, calls = _dequantize.quantizer(request.param), []
+    module, calls = quantizer(request.param), []
     for name in ("quantize", "dequantize", "swizzle"):
 
         def counted(*args, function=getattr(module, name), **kwargs):  # noqa: B008

@@ -9,12 +9,12 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
+from triton._utils import canonicalize_ptr_dtype
 from triton.compiler import ASTSource
 from triton.runtime import driver
-from triton.runtime.jit import mangle_type
 
+from .cache import even_if_read_only, load_kernel
 from .interpreter import INTERPRETED
 
 VECTOR_BYTES = 16
@@ -91,7 +91,7 @@ class Launcher:
             if isinstance(value, torch.Tensor):
                 if name in self.aligned:
                     divisors[path] = VECTOR_BYTES
-                return mangle_type(value)
+                return canonicalize_ptr_dtype(value.dtype, False)  # mangle_type would import Gluon
             if path[0] < len(leading):
                 return "fp32"
             if isinstance(value, Multiple):
@@ -104,11 +104,12 @@ class Launcher:
             for p, value in arguments
         }
         parts = (signature, constants, divisors, self.options)
-        key = (self.kernel, driver.active.get_current_device(), *(tuple(p.items()) for p in parts))
+        device = even_if_read_only(lambda: driver.active).get_current_device()
+        key = (self.kernel, device, *(tuple(p.items()) for p in parts))
         if key not in _compiled:
             attributes = {path: [["tt.divisibility", d]] for path, d in divisors.items()}
             source = ASTSource(self.kernel, signature, constants, attributes)
-            _compiled[key] = triton.compile(source, options=self.options)
+            _compiled[key] = load_kernel(source, self.options)
         return _compiled[key]
 
     def _bind(self, leading: tuple[Any, ...]) -> Callable[..., None]:
@@ -118,7 +119,7 @@ class Launcher:
         if INTERPRETED:
             return lambda *leading: self.kernel[grid](*leading, *trailing)
         compiled = self.compile(*leading)
-        run = compiled.run  # loads the binary, which sets `function`
+        run = even_if_read_only(lambda: compiled.run)  # loads the binary, which sets `function`
         # The three Nones are the launch metadata and the two hooks of Triton's profiler.
         handles = (compiled.function, compiled.packed_metadata, None, None, None)
         device, stream = driver.active.get_current_device(), driver.active.get_current_stream

@@ -4,7 +4,6 @@ To be quick, it compiles a tiny host function in place of a GEMM. Everything fro
 output onwards is real.
 """
 
-import ctypes
 import os
 import signal
 import sys
@@ -24,12 +23,6 @@ class Identity:
 
 def die_before_publishing():
     Path.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-
-
-def obey_permissions():
-    """Root ignores them, until it gives up its capabilities."""
-    version_3, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
-    assert ctypes.CDLL(None).capset(version_3, none) == 0
 
 
 def upgrade_the_dsl():

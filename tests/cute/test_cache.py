@@ -1,6 +1,5 @@
 """The disk cache survives crowds, a killed writer, damage, read-only folders and upgrades."""
 
-import multiprocessing
 import shutil
 import signal
 import subprocess
@@ -15,12 +14,12 @@ import pytest
 import hybrid
 from hybrid.activations import ACTIVATIONS
 from hybrid.cute_kernels.variant import Storage, Variant
+from tests.processes import context, damaged, exit_codes, obey_permissions
 
 user = pytest.importorskip("tests.cute.cache_user")
 pytestmark = pytest.mark.offline
 
 PACKAGE = Path(hybrid.__file__).parent
-processes = multiprocessing.get_context("forkserver")
 
 
 class Machine:
@@ -33,26 +32,19 @@ class Machine:
 
     def compiles(self, prepare=None, *, count=1, delay=0, status=0):
         """How many compiles it takes for `count` new processes to get a working function each."""
-        total = processes.Value("i", 0)
+        total = context.Value("i", 0)
         arguments = (self.source, self.cache, total, prepare, delay)
-        users = [processes.Process(target=user.main, args=arguments) for _ in range(count)]
-        for process in users:
-            process.start()
-        for process in users:
-            process.join(timeout=120)
-            process.kill()
-        assert [process.exitcode for process in users] == [status] * count
+        assert exit_codes(user.main, arguments, count) == [status] * count
         return total.value
 
 
 @pytest.fixture
 def machine(tmp_path):
-    processes.set_forkserver_preload(["torch", "tvm_ffi", "cutlass.cute", "cutlass.experimental"])
     return Machine(tmp_path)
 
 
 def test_of_eight_processes_on_a_cold_cache_one_compiles(machine):
-    together = processes.Barrier(8)
+    together = context.Barrier(8)
     assert machine.compiles(together.wait, count=8, delay=1) == 1
 
 
@@ -65,27 +57,24 @@ def test_a_killed_writer_leaves_neither_an_entry_nor_a_lock(machine):
 def test_a_damaged_entry_is_replaced(machine):
     assert machine.compiles() == 1
     (entry,) = machine.cache.rglob("*.o")
-    good = entry.read_bytes()
-    middle = len(good) // 2
-    flipped = good[:middle] + bytes([good[middle] ^ 1]) + good[middle + 1 :]
-    for damaged in (b"", good[:middle], flipped):
-        entry.write_bytes(damaged)
+    for contents in damaged(entry.read_bytes()):
+        entry.write_bytes(contents)
         assert machine.compiles() == 1
     assert machine.compiles() == 0
 
 
 def test_a_read_only_folder_is_read_and_never_needed(machine):
     machine.cache.mkdir(mode=0o555)
-    assert machine.compiles(user.obey_permissions) == 1
+    assert machine.compiles(obey_permissions) == 1
     assert not list(machine.cache.iterdir())
 
     machine.cache.chmod(0o755)
     assert machine.compiles() == 1
     machine.cache.chmod(0o555)
-    assert machine.compiles(user.obey_permissions) == 0
+    assert machine.compiles(obey_permissions) == 0
 
     machine.cache /= "cannot be made"
-    assert machine.compiles(user.obey_permissions) == 1
+    assert machine.compiles(obey_permissions) == 1
     assert not machine.cache.exists()
 
 

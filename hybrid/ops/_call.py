@@ -12,6 +12,7 @@ from ..problem import Grouping
 from ._checks import (
     FLOATS,
     INDICES,
+    SIGNALS,
     check_activation,
     check_count,
     check_gate_width,
@@ -192,7 +193,7 @@ _DTYPES = {
     **dict.fromkeys(("c", "bias", "row_scale", "out", "postact_out"), FLOATS),
     **dict.fromkeys(("alpha_tensor", "beta_tensor", "amax"), (torch.float32,)),
     **dict.fromkeys(("cu_seqlens_m", "cu_seqlens_k", "masked_m", "a_idx", "group_order"), INDICES),
-    "signals": (torch.int32, torch.uint32),
+    "signals": SIGNALS,
 }
 
 

@@ -9,6 +9,7 @@ from ..activations import ACTIVATIONS, Activation
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INDICES = (torch.int32, torch.int64)
+SIGNALS = (torch.int32, torch.uint32)
 
 
 def _either(choices: Sequence[object]) -> str:

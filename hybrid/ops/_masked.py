@@ -9,7 +9,7 @@ from .._settings import forced_backend
 from ..config import GemmConfig
 from ..formats import FORMATS, Format, check_blocks
 from ._call import Call
-from ._checks import FLOATS, check_shape, check_tensor
+from ._checks import FLOATS, SIGNALS, check_shape, check_tensor
 from ._gemm_routes import run_quantized
 
 _FORMATS = {  # by ab_dtype, sf_dtype and sf_vec_size
@@ -66,6 +66,9 @@ def grouped_gemm_nt_masked(
     check_shape("out", out, (m, b.shape[1], groups))
     if not isinstance(masked_m, Tensor):
         raise TypeError(f"masked_m has type {type(masked_m).__name__}; expected a tensor")
+    if dst_signals is not None:
+        check_tensor("dst_signals", dst_signals, SIGNALS, out.device)
+        check_shape("dst_signals", dst_signals, (groups,))
     if alpha is not None:
         dtypes = FLOATS if alpha_dtype is None else (_lookup("alpha_dtype", alpha_dtype, _FLOATS),)
         check_tensor("alpha", alpha, dtypes, out.device)

@@ -103,6 +103,8 @@ def test_compiles():
         ({"c_dtype": "bfloat16"}, TypeError, "out has dtype torch.float16"),
         ({"ab_dtype": "float8_e4m3fn"}, ValueError, "ab_dtype"),
         ({"alpha": torch.ones(2, device=DEVICE)}, ValueError, "alpha"),
+        ({"dst_signals": torch.zeros(L, device=DEVICE)}, TypeError, "dst_signals has dtype"),
+        ({"dst_signals": indices([0] * (L + 1))}, ValueError, "dst_signals has shape"),
         ({"mma_tiler_mn": 128}, TypeError, "mma_tiler_mn"),
     ],
 )

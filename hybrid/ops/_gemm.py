@@ -200,8 +200,8 @@ def gemm_dact(
 
 
 def gemm_symmetric(
-    a: Tensor,
-    b: Tensor | None = None,
+    a: Tensor | QuantizedTensor,
+    b: Tensor | QuantizedTensor | None = None,
     *,
     c: Tensor | None = None,
     alpha: float | Tensor = 1.0,
@@ -220,9 +220,10 @@ def gemm_symmetric(
     alpha_tensor, alpha = _factor("alpha", alpha)
     beta_tensor, beta = _factor("beta", beta)
     if b is None:
-        check_tensor("a", a, FLOATS, ndim=(2, 3))
+        if not isinstance(a, QuantizedTensor):
+            check_tensor("a", a, FLOATS, ndim=(2, 3))
         b = a.mT
-    call = Call(
+    call = _Call(
         a, b, c, None, alpha_tensor, beta_tensor, None,
         None, None, None, None, None, None, None, None, None,
         out, None, None, None, alpha, beta,

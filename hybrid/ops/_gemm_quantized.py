@@ -23,22 +23,16 @@ def unwrap(call: Call) -> tuple[Call, tuple[Tensor | None, ...]]:
                 f"b has type {type(b).__name__}; expected a QuantizedTensor, since a is one"
             )
         return call, ()
-    if call.op == "gemm_symmetric":
-        raise TypeError("b is a QuantizedTensor; expected a tensor in gemm_symmetric")
-    if call.cu_seqlens_k is not None:
-        raise ValueError(
-            "cu_seqlens_k is given with quantized operands; expected cu_seqlens_m or masked_m, "
-            "since a group may not end inside a block"
-        )
+    parts: dict[str, Any] = {}
+    histories: tuple[Tensor | None, ...] = (b._history,)
+    if isinstance(a, QuantizedTensor):
+        check_pair("a", FORMATS[a._format], "b", FORMATS[b._format])
+        data, scales = _oriented("a", a, k_dim=-1)
+        parts.update(a=data, a_scales=scales, a_global=a._global_scale, a_format=a._format)
+        histories = (a._history, b._history)
     data, scales = _oriented("b", b, k_dim=-2)
-    parts: dict[str, Any] = {"b": data, "b_scales": scales}
-    parts.update(b_global=b._global_scale, b_format=b._format)
-    if not isinstance(a, QuantizedTensor):
-        return call._replace(**parts), (b._history,)
-    check_pair("a", FORMATS[a._format], "b", FORMATS[b._format])
-    data, scales = _oriented("a", a, k_dim=-1)
-    parts.update(a=data, a_scales=scales, a_global=a._global_scale, a_format=a._format)
-    return call._replace(**parts), (a._history, b._history)
+    parts.update(b=data, b_scales=scales, b_global=b._global_scale, b_format=b._format)
+    return call._replace(**parts), histories
 
 
 def check_direction(name: str, q: QuantizedTensor, k_dim: int) -> None:

@@ -24,6 +24,10 @@ def find(request: Request, problem: Problem, dtype: torch.dtype) -> Route:
     """The best route. `dtype` is that of a result before it is quantized. Needs no GPU."""
     if not (problem.b_scales or problem.quantize_to):
         return direct(request, problem)
+    if problem.symmetric or problem.grouping is Grouping.VARLEN_K:
+        # No GPU kernel decodes the operands of these.
+        route = dequantize_first.route(request, problem, dequantize_first.dequantized(problem), {})
+        return direct(request, problem) if route.steps[-1].backend == "torch" else route
     tuned = usable_tuned_backend(request)
     declined = declined_by(tuned, request, problem)
     if tuned and not declined:

@@ -87,6 +87,8 @@ def _units(problem: Problem) -> int:
 
 
 def _columns_are_independent(problem: Problem) -> bool:
+    if problem.symmetric or problem.grouping is Grouping.VARLEN_K:
+        return False
     if problem.signals or (problem.epilogue is Epilogue.DACT and problem.row_scale):
         return False
     # A chunk's gates and ups are brought together in scratch memory, but in no other tensor.

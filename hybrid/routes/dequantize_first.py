@@ -16,15 +16,23 @@ from .. import dispatch
 from ..backends import Launch
 from ..backends.global_scales import folded_alpha, folded_vector
 from ..formats import E4M3
-from ..problem import Grouping, Matrix, Problem
+from ..problem import Grouping, Matrix, Problem, Scales
 from . import chunks
 from .direct import Request, Route, direct
 
 
-def _scratch(like: Matrix, dtype: torch.dtype, rows: int, k: int) -> Matrix:
-    """A (rows, K) matrix that TMA can address, with one for each group if `like` has."""
-    pitch = max(-(-k // 8) * 8, 8)
-    return Matrix(dtype, rows, k, rows * pitch if like.group_stride else 0, pitch, 1, True)
+def _scratch(problem: Problem, like: Matrix, scales: Scales | None, dtype: torch.dtype) -> Matrix:
+    """For the values of `like`, which has K last, in a layout that TMA can address."""
+    rows, k = like.rows, like.cols * (scales.format.element.per_byte if scales else 1)
+    if problem.grouping is Grouping.VARLEN_K:  # groups divide K, so it must be the strided one
+        return Matrix(dtype, rows, k, 0, 1, _pitch(rows), True)
+    # An expanded batch of elements may have its own scales.
+    batched = like.group_stride or (scales and scales.matrix.group_stride)
+    return Matrix(dtype, rows, k, rows * _pitch(k) if batched else 0, _pitch(k), 1, True)
+
+
+def _pitch(extent: int) -> int:
+    return max(-(-extent // 8) * 8, 8)
 
 
 def _transposed(x: Matrix) -> Matrix:
@@ -33,7 +41,7 @@ def _transposed(x: Matrix) -> Matrix:
 
 def _allocate(matrix: Matrix, groups: int, device: torch.device) -> Tensor:
     shape = (groups if matrix.group_stride else 1, matrix.rows, matrix.cols)
-    strides = (matrix.rows * matrix.row_stride, matrix.row_stride, 1)
+    strides = (matrix.group_stride, matrix.row_stride, matrix.col_stride)
     return torch.empty_strided(shape, strides, dtype=matrix.dtype, device=device)
 
 
@@ -44,13 +52,8 @@ def dequantized(problem: Problem) -> Problem:
     # Only NVFP4's values are sure to lie within fp16's range.
     if problem.a_scales or (dtype is torch.float16 and problem.b_scales.format.scale is not E4M3):
         dtype = torch.bfloat16
-        a = _scratch(a, dtype, a.rows, problem.k)
-        if problem.a_scales and problem.a_scales.matrix.group_stride:
-            a = replace(a, group_stride=a.rows * a.row_stride)
-    b = _scratch(problem.b, dtype, problem.n, problem.k)
-    # An expanded batch of elements may have its own scales.
-    if problem.b_scales.matrix.group_stride:
-        b = replace(b, group_stride=b.rows * b.row_stride)
+        a = _scratch(problem, a, problem.a_scales, dtype)
+    b = _scratch(problem, _transposed(problem.b), problem.b_scales, dtype)
     alpha = folded_vector(problem)
     return replace(problem, a=a, b=_transposed(b), alpha=alpha, a_scales=None, b_scales=None)
 

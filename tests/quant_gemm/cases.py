@@ -14,10 +14,11 @@ from ..quant.reference import dequantize
 
 # The interpreter's casts to bf16 misround, so results on the CPU are fp16.
 OUT = {} if GPU else {"out_dtype": torch.float16}
-_GROUPS = ("cu_seqlens_m", "masked_m", "a_idx")
+_GROUPS = ("cu_seqlens_m", "cu_seqlens_k", "masked_m", "a_idx")
 _VALUES = ("c", "bias", "alpha", "beta", "row_scale", "gate_interleave")
 _OUTPUTS = {
     "gemm": ["out"],
+    "gemm_symmetric": ["out"],
     "gemm_act": ["preact_out", "postact_out"],
     "gemm_dact": ["dpreact_out", "postact_out", "drow_scale"],
 }

@@ -6,7 +6,7 @@ import torch
 import hybrid
 from hybrid import ops
 
-from ..helpers import DEVICE, HALF, cumulative, indices, randn
+from ..helpers import DEVICE, HALF, indices, randn
 from .cases import quantized as q
 
 CASES = {
@@ -50,15 +50,10 @@ CASES = {
         "b is on meta",
         lambda: ops.gemm(randn(4, 32), q("mxfp4", 8, 32).to("meta").T),
     ),
-    "groups of K": (
+    "symmetric along M": (
         ValueError,
-        "cu_seqlens_k is given",
-        lambda: ops.gemm(randn(4, 32), q("mxfp8", 8, 32).T, cu_seqlens_k=cumulative([32])),
-    ),
-    "symmetric": (
-        TypeError,
-        "b is a QuantizedTensor",
-        lambda: ops.gemm_symmetric(randn(8, 32), q("mxfp8", 8, 32).T),
+        "a has mxfp8 blocks.*along K",
+        lambda: ops.gemm_symmetric(q("mxfp8", 32, 32).T),
     ),
     "name": (
         ValueError,

@@ -29,9 +29,12 @@ CASES = {
     "fp8": lambda: ops.gemm(q("fp8_1x128", N, N), q("fp8_128x128", N, N).T),
     "mxfp8": lambda: ops.gemm(q("mxfp8", N, N), q("mxfp8", N, N).T),
     "nvfp4": lambda: ops.gemm(q("nvfp4", N, N), q("nvfp4", N, N).T),
+    "groups_of_k": lambda: ops.gemm(
+        q("fp8_1x128", N, N), q("fp8_1x128", N, N).T, cu_seqlens_k=ints(9)
+    ),
 }  # fmt: skip
 TARGETS = {
-    "sm_80": ("few_rows", "fp8"),
+    "sm_80": ("few_rows", "fp8", "groups_of_k"),
     "sm_89": ("fp8", "mxfp8"),
     "sm_90": ("few_rows", "more_rows", "gpt_oss", "fp8"),
     "sm_100": ("mxfp8", "nvfp4"),

@@ -13,7 +13,7 @@ from hybrid.ops import _execute
 from hybrid.routes import chunks
 
 from ..conftest import HOPPER
-from ..helpers import DEVICE, GPU, cumulative, factors, indices, randn
+from ..helpers import DEVICE, GPU, assert_same_bits, cumulative, factors, indices, poisoned, randn
 from ..triton.offline import DEVICES
 from .cases import check, quantized, rows_of, weights
 
@@ -62,6 +62,12 @@ def test_experts_count_their_own_rows(hopper):
     assert "few rows" in hybrid.explain(ops.gemm, x, w, cu_seqlens_m=cu).declined["cute_sm90"]
 
 
+def test_symmetric_and_groups_of_k_reach_the_tuned_kernel(hopper):
+    x, w = quantized("fp8_1x128", 16, 256), weights("fp8_1x128", 24, 256).T
+    assert steps(ops.gemm_symmetric, x) == [PASS, PASS, ("gemm_symmetric", "cute_sm90")]
+    assert steps(ops.gemm, x, w, cu_seqlens_k=cumulative([100, 156])) == [PASS, PASS, TUNED]
+
+
 @pytest.mark.parametrize(
     ("format", "fused"), [("fp8_1x128", True), ("mxfp8", True), ("nvfp4", False)]
 )
@@ -82,13 +88,20 @@ class _PlainOnly:
 
 
 @pytest.fixture
-def passes(monkeypatch):
-    """Forces the dequantizing route with little scratch memory, and logs b's passes."""
+def little_scratch(monkeypatch):
+    """Lets `cute_sm90` be forced, and makes the dequantizing route cut b into chunks."""
     if not GPU:
         real = dispatch.adapter
         monkeypatch.setattr(dispatch, "adapter", lambda n: _PlainOnly() if "cute" in n else real(n))
     elif not HOPPER:
         pytest.skip("needs a Hopper GPU")
+    monkeypatch.setattr(chunks, "SCRATCH_BYTES", 2 * 256 * 128 * 2)
+    monkeypatch.setattr(_execute, "_plans", {})
+
+
+@pytest.fixture
+def passes(monkeypatch, little_scratch):
+    """Forces the dequantizing route, and logs b's passes."""
     log, dequantize = [], triton_quantize.dequantize
 
     def logged(out, *arguments, **needed):
@@ -99,8 +112,6 @@ def passes(monkeypatch):
             assert out.untyped_storage().nbytes() <= chunks.SCRATCH_BYTES
 
     monkeypatch.setattr(triton_quantize, "dequantize", logged)
-    monkeypatch.setattr(chunks, "SCRATCH_BYTES", 2 * 256 * 128 * 2)
-    monkeypatch.setattr(_execute, "_plans", {})
     with hybrid.use_backend("cute_sm90"):
         yield log
 
@@ -139,3 +150,41 @@ def test_chunks_of_columns(passes, format):
     assert len(passes) == 3 + 3
     check(ops.gemm_act, x, w, "swiglu", store_preact=False, ran="cute_sm90")
     assert len(passes) == 3 + 3 + 2 * 3  # each chunk's gates, and its ups
+
+
+@pytest.fixture(params=["cute_sm90", "triton", "torch"] if GPU else ["cute_sm90", "torch"])
+def plain_kernel(request):
+    """Each backend for the GEMM after the passes. The interpreter cannot multiply bf16."""
+    if request.param == "cute_sm90":
+        request.getfixturevalue("little_scratch")
+    with hybrid.use_backend(request.param):
+        yield request.param
+
+
+@pytest.mark.parametrize(
+    ("a", "b"), [("fp8_1x128", "fp8_1x128"), ("nvfp4", "nvfp4"), (None, "mxfp4")]
+)
+def test_groups_of_k_may_end_inside_a_block(plain_kernel, a, b):
+    x, w, cu = rows_of(a, 40, 256), weights(b, 600, 256).T, cumulative([70, 0, 3, 150])
+    x = x.T.contiguous().T if a is None else x
+    terms = {"alpha": factors(4), "c": randn(4, 40, 600), "out": poisoned(4, 40, 600)}
+    check(ops.gemm, x, w, cu_seqlens_k=cu, **terms, ran=plain_kernel)
+
+
+def test_groups_of_k_gather(plain_kernel):
+    x, w = quantized("mxfp4", 40, 96), weights("mxfp8", 24, 128).T
+    a_idx = torch.randint(-1, 97, (128,), device=DEVICE)
+    check(ops.gemm, x, w, cu_seqlens_k=cumulative([50, 78]), a_idx=a_idx, ran=plain_kernel)
+
+
+# Values with fp32 scales are not exact in bf16, and the interpreter truncates where a GPU rounds.
+@pytest.mark.parametrize(
+    ("format", "shape"),
+    [("mxfp8", (600, 128)), ("nvfp4", (5, 136, 192)), *[("fp8_1x128", (264, 256))] * GPU],
+)
+def test_symmetric(plain_kernel, format, shape):
+    x = weights(format, *shape)
+    out = poisoned(*shape[:-1], shape[-2])
+    check(ops.gemm_symmetric, x, x.mT, alpha=0.5, out=out, ran=plain_kernel)
+    assert_same_bits(out, out.mT, "the transpose")
+    assert_same_bits(out, ops.gemm_symmetric(x, alpha=0.5, out_dtype=out.dtype), "b's default")

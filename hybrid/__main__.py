@@ -13,7 +13,7 @@ from .activations import ACTIVATIONS
 
 
 def _positive(text: str) -> int:
-    if int(text) < 1:
+    if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not a positive number")
     return int(text)
 
@@ -25,9 +25,15 @@ def _size(text: str) -> compile.Size:
     return compile.Size(*numbers)
 
 
+def _folder(text: str) -> Path:
+    if Path(text).is_file():
+        raise argparse.ArgumentTypeError(f"{text} is a file; expected a folder")
+    return Path(text)
+
+
 def _add_compile_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--arch", choices=TARGETS, required=True)
-    parser.add_argument("--ptx-dir", type=Path, help="also write each kernel's PTX here")
+    parser.add_argument("--ptx-dir", type=_folder, help="also write each kernel's PTX here")
     parser.add_argument(
         "--jobs", type=_positive, default=len(os.sched_getaffinity(0)), help="default: all cores"
     )

@@ -9,7 +9,7 @@ from .._settings import forced_backend
 from ..config import GemmConfig
 from ..formats import FORMATS, Format, check_blocks
 from ._call import Call
-from ._checks import FLOATS, SIGNALS, check_shape, check_tensor
+from ._checks import FLOATS, SIGNALS, check_count, check_shape, check_tensor
 from ._gemm_routes import run_quantized
 
 _FORMATS = {  # by ab_dtype, sf_dtype and sf_vec_size
@@ -74,8 +74,8 @@ def grouped_gemm_nt_masked(
         check_tensor("alpha", alpha, dtypes, out.device)
         alpha = alpha.reshape(-1).float()
         check_shape("alpha, flattened,", alpha, (groups,))
-    tile_m, tile_n = _pair("mma_tiler_mn", mma_tiler_mn)
-    cluster_m, cluster_n = _pair("cluster_shape_mn", cluster_shape_mn)
+    tile_m, tile_n = _sizes("mma_tiler_mn", mma_tiler_mn)
+    cluster_m, cluster_n = _sizes("cluster_shape_mn", cluster_shape_mn)
     hints = GemmConfig(tile_m=tile_m, tile_n=tile_n, cluster_m=cluster_m, cluster_n=cluster_n)
     call = Call(
         a, b.mT, None, None, alpha, None, None,
@@ -97,6 +97,12 @@ def _lookup(argument: str, value: Any, table: dict[Any, Any]) -> Any:
 def _pair(argument: str, value: Any) -> Any:
     if not isinstance(value, (tuple, list)) or len(value) != 2:
         raise TypeError(f"{argument} has type {type(value).__name__}; expected a pair")
+    return value
+
+
+def _sizes(argument: str, value: Any) -> Any:
+    for index, size in enumerate(_pair(argument, value)):
+        check_count(f"{argument}[{index}]", size, 1)
     return value
 
 

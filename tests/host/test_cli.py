@@ -48,6 +48,15 @@ def test_demo_fails_on_a_wrong_result(monkeypatch):
         demo.run(torch.device("cpu"), 16)
 
 
-def test_demo_refuses_a_bad_token_count(command):
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["demo", "--tokens", "0"], "0 is not a positive number"),
+        (["compile", "--arch", "sm_90a", "--sizes", "1,2,x"], "x is not a positive number"),
+        (["compile", "--arch", "sm_90a", "--ptx-dir", __file__], "is a file; expected a folder"),
+    ],
+)
+def test_bad_arguments_are_refused(command, capsys, arguments, message):
     with pytest.raises(SystemExit, match="2"):
-        command("demo", "--tokens", "0")
+        command(*arguments)
+    assert message in capsys.readouterr().err

@@ -105,6 +105,7 @@ def test_compiles():
         ({"alpha": torch.ones(2, device=DEVICE)}, ValueError, "alpha"),
         ({"dst_signals": torch.zeros(L, device=DEVICE)}, TypeError, "dst_signals has dtype"),
         ({"dst_signals": indices([0] * (L + 1))}, ValueError, "dst_signals has shape"),
+        ({"cluster_shape_mn": (1, 0)}, ValueError, r"cluster_shape_mn\[1\] is 0"),
         ({"mma_tiler_mn": 128}, TypeError, "mma_tiler_mn"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.utils import _pytree
 from .formats import FORMATS, Format, check_blocks, check_format
 from .ops._checks import check_shape, check_tensor
 from .ops._dequantize import dequantize
+from .ops._modes import needs_grad, refuse_backward
 
 
 class QuantizedTensor:
@@ -66,10 +68,7 @@ class QuantizedTensor:
         self._data = _checked_data(_as(data, spec.element.raw), scales, spec, self._transposed)
         self._scales = _checked_scales(_as(scales, spec.scale.raw), self, spec)
         self._global_scale = _checked_global_scale(global_scale, self._data, spec)
-        self._history = None
-        for tensor in (data, scales, global_scale):
-            if tensor is not None and tensor.requires_grad:
-                self._history = tensor
+        self._history = history_of("QuantizedTensor", data, scales, global_scale)
 
     @property
     def data(self) -> Tensor:
@@ -162,6 +161,13 @@ class QuantizedTensor:
         global_scale = None if self._global_scale is None else self._global_scale[index]
         return self._with(self._data[index], self._scales[index], global_scale, self._transposed)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedTensor":
+        """Only leaves can be copied, so the copy keeps none of the graph. Backward still raises."""
+        leaves, context = _flatten(self)
+        return _unflatten(
+            [deepcopy(t.detach(), memo).requires_grad_(t.requires_grad) for t in leaves], context
+        )
+
     def __repr__(self) -> str:
         return (
             f"QuantizedTensor({self._format}, shape={tuple(self.shape)}, "
@@ -195,6 +201,13 @@ def assemble(
     q._history = history
     q._dtypes = dtypes or (FORMATS[format].element.stored, FORMATS[format].scale.stored)
     return q
+
+
+def history_of(what: str, *sources: Any) -> Tensor | None:
+    """Bytes cannot require a gradient, so an empty tensor does so for them if `sources` do."""
+    if not needs_grad(*sources):
+        return None
+    return refuse_backward(what, sources[0].new_empty(0, dtype=torch.float32), *sources)
 
 
 def blocks_run_down(name: str, tensor: Tensor, dim: Any) -> bool:

@@ -6,7 +6,7 @@ from torch import Tensor
 from ..dispatch import light_backend, quantizer
 from ..formats import FORMATS
 from ._checks import FLOATS
-from ._modes import on_device, refuse_backward, traced
+from ._modes import needs_grad, on_device, refuse_backward, traced
 
 
 def dequantize(
@@ -20,7 +20,8 @@ def dequantize(
 ) -> Tensor:
     if dtype not in (*FLOATS, torch.float64):
         raise TypeError(f"dtype is {dtype!r}; expected torch.bfloat16, float16, float32 or float64")
-    if history is not None:
+    sources = (history, scales, global_scale)
+    if needs_grad(*sources):
         scales = scales.detach()
         global_scale = None if global_scale is None else global_scale.detach()
     run = _registered if traced(data, scales, global_scale) else _dequantize
@@ -28,7 +29,7 @@ def dequantize(
     values = run(data, scales, global_scale, format, computed, light_backend(data.device, backend))
     if computed != dtype:
         values = values.to(dtype)
-    return refuse_backward("QuantizedTensor.dequantize", values, history)
+    return refuse_backward("QuantizedTensor.dequantize", values, *sources)
 
 
 def empty_values(data: Tensor, format: str, dtype: torch.dtype) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..formats import FORMATS, Format, check_format
-from ..quantized import QuantizedTensor, assemble
+from ..quantized import QuantizedTensor, assemble, history_of
 from ._call import Call, Results, quantized_result
 from ._modes import refuse_backward
 
@@ -70,8 +70,6 @@ def wrap_results(call: Call, results: Results, sources: Sequence[Tensor | None])
             continue
         scales: Any = results[3]
         global_scale = results[4] if FORMATS[call.quantize_to].two_level else None
-        history = None
-        if sources:  # bytes cannot require a gradient, so an empty tensor does so for them
-            history = refuse_backward(what, output.new_empty(0).float(), *sources)
+        history = history_of(what, *sources)
         outputs[index] = assemble(output, scales, global_scale, call.quantize_to, False, history)
     return tuple(outputs)

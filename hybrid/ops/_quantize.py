@@ -5,9 +5,9 @@ from torch import Tensor
 
 from ..dispatch import light_backend, quantizer
 from ..formats import FORMATS, check_blocks, check_format
-from ..quantized import QuantizedTensor, assemble, blocks_run_down
+from ..quantized import QuantizedTensor, assemble, blocks_run_down, history_of
 from ._checks import FLOATS, check_tensor
-from ._modes import needs_grad, on_device, refuse_backward, traced
+from ._modes import on_device, traced
 
 
 def quantize(
@@ -37,9 +37,8 @@ def quantize(
     if scale_rounding not in ("up", "floor"):
         raise ValueError(f"scale_rounding is {scale_rounding!r}; expected 'up' or 'floor'")
     name = light_backend(x.device, backend)
-    history = None
-    if needs_grad(x):  # bytes cannot require a gradient, so an empty tensor does so for them
-        history, x = refuse_backward("ops.quantize", x.new_empty(0), x), x.detach()
+    if (history := history_of("ops.quantize", x)) is not None:
+        x = x.detach()
     run = _registered if traced(x) else _quantize
     parts = run(x.mT if transposed else x, format, scale_rounding == "up", name)
     global_scale = parts[2] if spec.two_level else None

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ..formats import FORMATS, check_blocks, check_format
 from ..quantized import QuantizedTensor
@@ -79,7 +80,7 @@ def experts(
         y = mlp(options, format, x, parameters, cu_seqlens, a_idx)
         combine = _registered_combine if is_opaque(y, weights) else _combine
         out = combine(y, rows, weights, options.backend)
-    sources = [p._history if isinstance(p, QuantizedTensor) else p for p in parameters]
+    sources = tree_leaves(parameters)
     return refuse_backward("ops.moe with quantized weights", out, x, weights, *sources)
 
 

@@ -1,5 +1,7 @@
 """Bad quantized calls are refused by name, and no gradient is dropped silently."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 
@@ -116,6 +118,12 @@ def moe(x, weights):
     return ops.moe(x, indices([[0]] * 4), weights, q("mxfp8", 1, 64, 32), q("mxfp8", 1, 32, 32))
 
 
+def trained_later(*shape):
+    weight = q("fp8_row", *shape)
+    weight.scales.requires_grad_()
+    return weight
+
+
 GRADIENTS = {
     "a": lambda: ops.gemm(leaf(4, 32), q("mxfp8", 8, 32).T),
     "bias": lambda: ops.linear(randn(4, 32), q("mxfp8", 8, 32), leaf(8)),
@@ -125,6 +133,15 @@ GRADIENTS = {
     ].dequantize(),
     "tokens": lambda: moe(leaf(4, 32), randn(4, 1)),
     "router": lambda: moe(randn(4, 32), leaf(4, 1)),
+    "scales, in moe": lambda: ops.moe(
+        randn(4, 32),
+        indices([[0]] * 4),
+        randn(4, 1),
+        trained_later(1, 64, 32),
+        q("mxfp8", 1, 32, 32),
+    ),
+    "scales, in dequantize": lambda: trained_later(8, 32).dequantize(),
+    "a copy": lambda: ops.linear(randn(4, 32), deepcopy(ops.quantize(leaf(8, 32), "mxfp8"))),
 }
 
 
@@ -134,3 +151,14 @@ def test_backward_raises(name):
         result = GRADIENTS[name]()
     with pytest.raises(NotImplementedError, match="no backward"):
         result.sum().backward()
+
+
+@pytest.mark.parametrize("asked", range(2))
+def test_backward_raises_whichever_wrapped_parameter_is_asked_for(asked):
+    weight = q("fp8_row", 8, 32)
+    parts = [torch.nn.Parameter(t.clone()) for t in (weight.data, weight.scales.flatten())]
+    wrapped = hybrid.QuantizedTensor(*parts, "fp8_row")
+    assert torch.equal(deepcopy(wrapped).dequantize(), weight.dequantize())
+    result = ops.linear(randn(4, 32), wrapped, backend="torch")
+    with pytest.raises(NotImplementedError, match="no backward"):
+        result.sum().backward(inputs=[parts[asked]])

@@ -46,19 +46,24 @@ class _Exchange:
 
 class _Transfer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, move: Any, transpose: Any) -> Tensor:
+    def forward(ctx: Any, values: Tensor, move: Any, transpose: Any, *anchors: Tensor) -> Tensor:
         ctx.transpose = transpose
         return move(values)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         first_order_only("moe")
-        return ctx.transpose(grad), None, None
+        return ctx.transpose(grad), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 def _tracked(values: Tensor, anywhere: bool) -> Tensor:
-    """If any rank needs this gradient, all must join the exchange that carries it."""
-    return values.detach().requires_grad_() if anywhere and not values.requires_grad else values
+    """If any rank needs this gradient, all must join the exchange that carries it.
+
+    The product saves a tensor, so this rank also joins the others in recomputing a checkpoint.
+    """
+    if anywhere and not values.requires_grad:
+        return values * values.new_ones((), requires_grad=True)
+    return values
 
 
 @torch.compiler.disable(reason="expert parallelism reads message sizes on the host")
@@ -90,8 +95,9 @@ def run_across(
         "the dtype of x": FLOATS.index(x.dtype),
         "whether gradients are enabled": torch.is_grad_enabled(),
     }
-    trained = any(isinstance(p, Tensor) and p.requires_grad for p in parameters)
-    facts = tokens.new_tensor([x.requires_grad, weights.requires_grad, trained, *shared.values()])
+    trained = [p for p in parameters if isinstance(p, Tensor) and p.requires_grad]
+    needs = (x.requires_grad, weights.requires_grad, bool(trained))
+    facts = tokens.new_tensor([*needs, *shared.values()])
     outgoing = torch.column_stack([cu_seqlens.diff(), choices.sum(0), facts.expand(ranks, -1)])
     incoming = torch.empty_like(outgoing)
     dist.all_to_all_single(incoming, outgoing, group=group)
@@ -103,9 +109,14 @@ def run_across(
             raise ValueError(f"{what} differs between rank 0 and ranks {others}; expected it equal")
 
     exchange = _Exchange(group, tokens[: sum(sent)], rows, sent, received, backend)
+    # autograd.grad skips what leads to none of the inputs that this rank asks for, which would
+    # leave the others waiting. So a transfer that has a backward leads to all of them.
+    anchors = (x, weights, *trained)
     x, weights = (
-        _Transfer.apply(_tracked(values, any(needs)), exchange.send, exchange.collect)
-        for values, needs in ((x, need_x), (weights, need_weights))
+        _Transfer.apply(_tracked(values, True), exchange.send, exchange.collect, *anchors)
+        if any(needed)
+        else exchange.send(values)
+        for values, needed in ((x, need_x), (weights, need_weights))
     )
     partial = run(x, exchange.send(ids) - group.rank() * share, weights, sum(kept))
     return _Transfer.apply(_tracked(partial, any(need_parameters)), exchange.collect, exchange.send)

@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from ..dispatch import recording
 from ..quantized import QuantizedTensor
 from . import _quantized_layers
 from ._activation import activation as activate
@@ -88,7 +90,8 @@ def moe(
         return _experts(options, x, w1, b1, w2, b2, weights.contiguous(), *routing)
 
     tokens = (as_rows(x), as_rows(topk_ids), as_rows(topk_weights))
-    if group is None:
+    # `explain` sends nothing, and shows what a rank does with the tokens that it receives.
+    if group is None or (not is_compiling() and recording.get() is not None):
         return unflatten_like(run(*tokens), x)
     from ._expert_parallel import run_across  # it imports the compiler, which is slow
 
@@ -143,13 +146,16 @@ def _backward(
     # the GEMMs gather `grad` as it is, and the scale's gradient needs no expert's output.
     grad = row_major(grad)
     scale = kernels.sort_weights(weights, rows, count)
+    factored = grad.dtype is torch.float16
+    row_scale, alpha, row_alpha = _factored(scale, cu_seqlens) if factored else (scale, 1.0, 1.0)
     hidden: Any = None
     if need_x or need_w1 or need_b1 or need_weights:
         dpreact, hidden, dscale = gemm_dact(
             grad,
             w2,
             preact,
-            row_scale=scale,
+            alpha=alpha,
+            row_scale=row_scale,
             dpreact_out=torch.empty_like(preact),
             postact_out=grad.new_empty(count, w2.shape[2]),
             cu_seqlens_m=cu_seqlens,
@@ -157,13 +163,16 @@ def _backward(
             **options._asdict(),
         )
     elif need_w2:
-        hidden = activate(preact, **options._asdict()).mul_(scale[:, None])
+        hidden = activate(preact, **options._asdict()).mul_(row_scale[:, None])
     if need_w2:
-        dw2 = weight_gradient(grad.T, hidden, torch.empty_like(w2), **by_depth)
+        dw2 = weight_gradient(grad.T, hidden, torch.empty_like(w2), alpha=alpha, **by_depth)
     del hidden
     if need_b2:
         db2 = torch.empty_like(b2).copy_(kernels.group_sums(grad, cu_seqlens, a_idx, scale))
     if need_weights:
+        assert dscale is not None
+        if factored:
+            dscale /= row_alpha
         if b2 is None:
             dweights = kernels.unsort(dscale, rows, weights.dtype)
         else:
@@ -179,6 +188,20 @@ def _backward(
         dw1 = torch.empty_like(w1)
         weight_gradient(row_major(x).T, dpreact, dw1.mT, **by_depth)
     return dx, dw1, db1, dw2, db2, dweights, None, None, None, None
+
+
+def _factored(scale: Tensor, cu_seqlens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`scale` as a factor for each row and one for each expert, and the latter for each row.
+
+    An activation times a small weight can underflow in fp16, and a loss scale does not reach it. So
+    each expert's largest weight is taken out, to be applied in fp32.
+    """
+    rows = torch.arange(len(scale), dtype=cu_seqlens.dtype, device=scale.device)
+    experts = torch.bucketize(rows, cu_seqlens[1:], right=True)  # one more holds the unused rows
+    largest = scale.new_zeros(len(cu_seqlens)).scatter_reduce_(0, experts, scale.abs(), "amax")
+    largest = largest.nan_to_num_(1.0).clamp_(2**-40, 1.0)
+    by_row = largest[experts]
+    return scale / by_row, largest[:-1], by_row
 
 
 def _shapes(

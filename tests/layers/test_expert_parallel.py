@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
+import hybrid
 from hybrid import ops
 
 from .cases import HIDDEN, evaluate, moe_inputs
@@ -26,8 +27,8 @@ def whole_layer():
     return inputs, torch.randn(TOKENS, HIDDEN)
 
 
-def compare(group, inputs, grad, ends, wrap=lambda op: op, trained=None):
-    """Rank r has the tokens up to ``ends[r]``."""
+def compare(group, inputs, grad, ends, wrap=lambda op: op, trained=None, ask=False):
+    """Rank r has the tokens up to ``ends[r]``. With `ask`, gradients come from autograd.grad."""
     rank, share = group.rank(), EXPERTS // group.size()
     tokens = slice([0, *ends][rank], ends[rank])
     mine = dict.fromkeys(BY_TOKEN, tokens)
@@ -37,10 +38,19 @@ def compare(group, inputs, grad, ends, wrap=lambda op: op, trained=None):
     for name in ("x", "topk_weights", *BY_EXPERT) if trained is None else trained:
         local[name].requires_grad_()
     out = wrap(partial(ops.moe, group=group))(**local)
-    out.backward(grad[tokens])
-    got = {name: tensor.grad for name, tensor in local.items() if tensor.requires_grad}
+    leaves = {name: tensor for name, tensor in local.items() if tensor.requires_grad}
+    if ask:
+        grads = torch.autograd.grad(out, list(leaves.values()), grad[tokens])
+        got = dict(zip(leaves, grads, strict=True))
+    else:
+        out.backward(grad[tokens])
+        got = {name: tensor.grad for name, tensor in leaves.items()}
     for name, value in (got | {"out": out}).items():
         torch.testing.assert_close(value, expected[name][mine[name]], msg=lambda m, n=name: n + m)
+
+
+def checkpointed(op):
+    return partial(checkpoint, op, use_reentrant=False)
 
 
 def scenarios(group):
@@ -48,12 +58,17 @@ def scenarios(group):
     inputs, grad = whole_layer()
     uneven = [7, 30, 31, TOKENS][-ranks:]
     compare(group, inputs, grad, uneven)
-    compare(group, inputs, grad, uneven, lambda op: partial(checkpoint, op, use_reentrant=False))
+    compare(group, inputs, grad, uneven, checkpointed)
 
     # Rank 0 has no tokens, and then also nothing that it wants a gradient for.
     compare(group, inputs, grad, [0, *uneven[1:]])
     compare(group, inputs, grad, [0, *uneven[1:]], trained=None if rank else ())
     compare(group, inputs, grad, uneven, trained=BY_EXPERT if rank else ())
+
+    # The ranks want different gradients, where autograd could let one skip an exchange.
+    compare(group, inputs, grad, uneven, checkpointed, trained=BY_EXPERT if rank else ())
+    compare(group, inputs, grad, uneven, trained=None if rank else BY_EXPERT, ask=True)
+    compare(group, inputs, grad, uneven, trained=["topk_weights" if rank else "x"], ask=True)
 
     # The last rank receives no tokens, and then no rank does.
     inputs["topk_ids"] %= EXPERTS - EXPERTS // ranks
@@ -63,9 +78,23 @@ def scenarios(group):
 
     compare(group, inputs, grad, uneven, partial(torch.compile, backend="eager"))
 
+    assert hybrid.explain(ops.moe, **inputs, group=group).backend == "torch"
+
     unequal = {name: inputs[name][: 2 + (rank == 1)] for name in BY_EXPERT}
     with pytest.raises(ValueError, match=r"experts in w1 differs between rank 0 and ranks \[1\]"):
         ops.moe(**inputs | unequal, group=group)
+
+
+def quantized_weights(group):
+    rank, share = group.rank(), EXPERTS // group.size()
+    inputs, _ = whole_layer()
+    inputs |= {name: ops.quantize(inputs[name], "mxfp4") for name in ("w1", "w2")}
+    tokens = slice(rank * 10, rank * 10 + 10)
+    local = {
+        name: value[rank * share : (rank + 1) * share] if name in BY_EXPERT else value[tokens]
+        for name, value in inputs.items()
+    }
+    torch.testing.assert_close(ops.moe(**local, group=group), ops.moe(**inputs)[tokens])
 
 
 def worker(rank, folder):
@@ -77,6 +106,7 @@ def worker(rank, folder):
     pair, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
     for group in (dist.group.WORLD, pair):
         scenarios(group)
+        quantized_weights(group)
         (folder / f"{rank} in a group of {group.size()}.passed").touch()
     dist.barrier()
     dist.destroy_process_group()

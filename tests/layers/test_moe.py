@@ -223,3 +223,20 @@ def test_bad_argument_is_named_before_any_launch(launches, name, change, error):
     with pytest.raises(error, match=rf"^{name} .*expected"):
         ops.moe(**inputs | {name: change(inputs.get(name))})
     assert not launches
+
+
+@pytest.mark.parametrize("trained", [None, ["w2"]])
+def test_small_fp16_activations_and_weights_do_not_underflow(backend, trained):
+    inputs = moe_inputs(bias=True, dtype=torch.float16, router_dtype=torch.float32)
+    del inputs["b1"]
+    inputs["x"] *= 0.03
+    inputs["topk_weights"] *= torch.where(inputs["topk_ids"] == 0, 1, 0.002)
+    inputs["topk_ids"][::7, 0] = -1
+    loss_scaled = normal(TOKENS, HIDDEN, scale=500, dtype=torch.float16)
+    got = check(ops.moe, cases.moe, inputs, trained, loss_scaled)
+    # Expert 0's gradient is far larger than the others', so each is also judged alone.
+    exact, own = (
+        evaluate(cases.moe, inputs, loss_scaled, ["w2"], dtype) for dtype in (torch.float64, None)
+    )
+    for expert in range(EXPERTS):
+        reference.assert_accurate(*(found["w2"][expert] for found in (got, exact, own)))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .. import ops
+from ..quantized import QuantizedTensor
 
 __all__ = ["register"]
 
@@ -30,20 +31,23 @@ _CLAMPED_GATES = {
     "GptOssExperts": (1, "alpha", "limit"),
     "OpenAIPrivacyFilterExperts": (None, "alpha", "limit"),
     "MiniMaxM3VLExperts": (None, "swiglu_alpha", "swiglu_limit"),
+    "FP8Experts": (None, "swiglu_alpha", "swiglu_limit"),  # if they are set
 }
 
 
 def register() -> None:
     """Adds ``experts_implementation="hybrid"`` to transformers. Calling it again does no harm."""
+    from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
     ALL_EXPERTS_FUNCTIONS.register("hybrid", _experts_forward)
+    ALL_FP8_EXPERTS_FUNCTIONS.register("hybrid", _experts_forward)
 
 
 def _unsupported(experts: Any, what: str) -> ValueError:
     return ValueError(
-        f'experts_implementation="hybrid" cannot run {type(experts).__name__}: hybrid has no '
-        f'activation that matches {what}. Use experts_implementation="grouped_mm" for this model.'
+        f'experts_implementation="hybrid" cannot run {type(experts).__name__}: hybrid has '
+        f'nothing that matches {what}. Use experts_implementation="grouped_mm" for this model.'
     )
 
 
@@ -59,13 +63,17 @@ def _gating(experts: Any) -> tuple[str, int | None]:
     if experts.has_gate:
         if "_apply_gate" in experts.__dict__:
             raise _unsupported(experts, "its gate, which was replaced")
-        if clamped := _CLAMPED_GATES.get(_library_name(type(experts))):
-            interleave, *attributes = clamped
-            alpha, limit = (getattr(experts, attribute) for attribute in attributes)
+        # FSDP and parametrizations swap in a subclass, so look for the class that has the gate.
+        owner: Any = next(kind for kind in type(experts).__mro__ if "_apply_gate" in vars(kind))
+        interleave, *attributes = _CLAMPED_GATES.get(_library_name(owner), (None,))
+        constants = [getattr(experts, attribute) for attribute in attributes]
+        if any(constant is not None for constant in constants):
+            alpha, limit = constants
             if alpha != 1.702 or limit != 7:
                 raise _unsupported(experts, f"alpha={alpha} and limit={limit}, only 1.702 and 7")
             return "swiglu_oai", interleave
-        if type(experts)._apply_gate is not _default_apply_gate or not experts.is_concatenated:
+        known = _library_name(owner) == "FP8Experts" or owner._apply_gate is _default_apply_gate
+        if not known or not experts.is_concatenated:
             raise _unsupported(experts, "its gate")
 
     function = experts.act_fn
@@ -77,6 +85,17 @@ def _gating(experts: Any) -> tuple[str, int | None]:
     return activation, None
 
 
+def _weight(experts: Any, name: str) -> torch.Tensor | QuantizedTensor:
+    """A projection as `ops.moe` takes it, in the module's own memory."""
+    weight = getattr(experts, name)
+    if weight.element_size() > 1:
+        return weight.mT if experts.is_transposed else weight
+    scheme = (weight.dtype, tuple(experts.block_size or ()), experts.activation_scheme)
+    if scheme != (torch.float8_e4m3fn, (128, 128), "dynamic"):
+        raise _unsupported(experts, f"its dtype, block size and activation scheme, {scheme}")
+    return QuantizedTensor(weight, getattr(experts, f"{name}_scale_inv").float(), "fp8_128x128")
+
+
 def _experts_forward(
     experts: Any,
     hidden_states: torch.Tensor,
@@ -85,9 +104,7 @@ def _experts_forward(
 ) -> torch.Tensor:
     activation, gate_interleave = _gating(experts)
     up = "gate_up_proj" if experts.has_gate else "up_proj"
-    w1, w2 = getattr(experts, up), experts.down_proj
-    if experts.is_transposed:
-        w1, w2 = w1.mT, w2.mT
+    w1, w2 = _weight(experts, up), _weight(experts, "down_proj")
     # Under transformers' expert parallelism, other ranks' choices have the id E, which moe skips.
     out = ops.moe(
         hidden_states,
@@ -99,5 +116,6 @@ def _experts_forward(
         gate_interleave=gate_interleave,
         b1=getattr(experts, f"{up}_bias") if experts.has_bias else None,
         b2=experts.down_proj_bias if experts.has_bias else None,
+        activation_format="fp8_1x128" if isinstance(w1, QuantizedTensor) else None,
     )
     return out.to(hidden_states.dtype)  # they differ under autocast

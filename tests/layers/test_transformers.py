@@ -193,6 +193,72 @@ def test_other_gating_is_refused(tokens, name, attribute, value, message):
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+def test_experts_that_were_given_a_subclass_still_run(name):
+    experts, inputs = experts_of(build(name, dtype=HALF))[0], moe_inputs()
+    arguments = inputs["x"], inputs["topk_ids"], inputs["topk_weights"]
+    expected = experts(*arguments)
+    torch.nn.utils.parametrize.register_parametrization(experts, "down_proj", torch.nn.Identity())
+    assert_same_bits(experts(*arguments), expected)
+
+
+def fp8_experts(quantization=(), **constants):
+    """A module as transformers makes it for an FP8 checkpoint, with random contents."""
+    from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+
+    hybrid.integrations.transformers.register()
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=VOCABULARY, hidden_size=256, moe_intermediate_size=128, num_hidden_layers=1,
+        num_experts=EXPERTS, num_experts_per_tok=TOP_K, **constants,
+    )  # fmt: skip
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="hybrid")
+    scheme = transformers.FineGrainedFP8Config(**dict(quantization))
+    replace_with_fp8_linear(model, quantization_config=scheme, pre_quantized=True)
+    experts = model.model.layers[0].mlp.experts.to_empty(device=DEVICE)
+    for name, parameter in experts.named_parameters():
+        values = torch.randn(parameter.shape, device=DEVICE)
+        parameter.detach().copy_(2 ** (values.round() - 4) if "scale" in name else values)
+    return experts
+
+
+@pytest.mark.parametrize(
+    ("quantization", "constants"),
+    [({}, {}), ({"scale_fmt": "ue8m0"}, {}), ({}, {"swiglu_alpha": 1.702, "swiglu_limit": 7.0})],
+)
+def test_fp8_experts_run_from_their_checkpoint_tensors(launches, quantization, constants):
+    experts = fp8_experts(quantization, **constants)
+    inputs = moe_inputs(hidden=256)
+    x, routing = inputs["x"], (inputs["topk_ids"], inputs["topk_weights"])
+    got = experts(x, *routing)
+    assert [problem.a.dtype for _, problem in launches] == [torch.float8_e4m3fn] * 2
+
+    for name in ("gate_up_proj", "down_proj"):  # transformers' own loop, on their values
+        scales = getattr(experts, f"{name}_scale_inv").float()
+        scales = scales.repeat_interleave(128, 1).repeat_interleave(128, 2)
+        values = getattr(experts, name).double() * scales
+        setattr(experts, name, torch.nn.Parameter(values))
+    experts.config._experts_implementation = "eager"
+    exact = experts(x.double(), *routing)
+    # Both GEMMs' activations are rounded to e4m3, whose half step is 2**-4 at most.
+    assert (got - exact).norm() / exact.norm() < 2**-4
+
+
+@pytest.mark.parametrize(
+    ("quantization", "constants", "message"),
+    [
+        ({"activation_scheme": "static"}, {}, "static"),
+        ({"weight_block_size": (64, 64)}, {}, r"\(64, 64\)"),
+        ({}, {"swiglu_limit": 10.0}, "limit=10.0"),
+    ],
+)
+def test_other_fp8_experts_are_refused(quantization, constants, message):
+    inputs = moe_inputs(hidden=256)
+    with pytest.raises(ValueError, match=f"cannot run FP8Experts.*{message}"):
+        fp8_experts(quantization, **constants)(
+            inputs["x"], inputs["topk_ids"], inputs["topk_weights"]
+        )
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
 def test_experts_compile_whole(name):
     experts, inputs = experts_of(build(name, dtype=HALF))[0], moe_inputs()
     arguments = inputs["x"], inputs["topk_ids"], inputs["topk_weights"]

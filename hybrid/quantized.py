@@ -66,7 +66,7 @@ class QuantizedTensor:
         self._transposed = blocks_run_down("data", data, dim)
         self._dtypes = (data.dtype, scales.dtype)
         self._data = _checked_data(_as(data, spec.element.raw), scales, spec, self._transposed)
-        self._scales = _checked_scales(_as(scales, spec.scale.raw), self, spec)
+        self._scales = _checked_scales(_as(scales.resolve_neg(), spec.scale.raw), self, spec)
         self._global_scale = _checked_global_scale(global_scale, self._data, spec)
         self._history = history_of("QuantizedTensor", data, scales, global_scale)
 
@@ -269,7 +269,7 @@ def _checked_global_scale(scale: Tensor | None, data: Tensor, format: Format) ->
     if not format.two_level:
         raise ValueError(f"global_scale is given; expected None, since {format.name!r} has none")
     check_tensor("global_scale", scale, (torch.float32,), data.device)
-    batch = tuple(data.shape[:-2])
+    batch, scale = tuple(data.shape[:-2]), scale.resolve_neg()
     if scale.numel() == 1:
         return scale.reshape(()).expand(batch)
     check_shape("global_scale", scale, batch, (*batch, 1, 1), (math.prod(batch),), ())

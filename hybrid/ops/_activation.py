@@ -59,12 +59,13 @@ def _check(x: Tensor, name: str | None, gate_interleave: int | None) -> tuple[in
 
 
 def _forward(x: Tensor, name: str | None, gate_interleave: int | None, backend: str) -> Tensor:
-    return run_light(backend, "activation", x, ACTIVATIONS[name], gate_interleave)
+    return run_light(backend, "activation", x.resolve_neg(), ACTIVATIONS[name], gate_interleave)
 
 
 def _backward(
     grad: Tensor, x: Tensor, name: str | None, gate_interleave: int | None, backend: str
 ) -> Tensor:
+    grad, x = grad.resolve_neg(), x.resolve_neg()  # kernels read memory, not values
     return run_light(backend, "dactivation", grad, x, ACTIVATIONS[name], gate_interleave)
 
 

@@ -59,7 +59,7 @@ def empty_parts(x: Tensor, format: str) -> list[Tensor]:
 def _quantize(x: Tensor, format: str, round_up: bool, backend: str) -> list[Tensor]:
     parts = empty_parts(x, format)
     with on_device(x.device):
-        quantizer(backend).quantize(x, FORMATS[format], round_up, *parts)
+        quantizer(backend).quantize(x.resolve_neg(), FORMATS[format], round_up, *parts)
     return parts
 
 

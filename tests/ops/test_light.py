@@ -132,3 +132,14 @@ def test_route_is_stable_when_one_expert_takes_everything(run):
 
 def test_route_of_strided_int32_ids(run):
     check_route(run, torch.randint(7, (6, 333), device=DEVICE, dtype=torch.int32).T[:, ::2], 7)
+
+
+def test_lazily_negated_views(run):
+    x, grad = (
+        torch.randn(ROWS, WIDTH, dtype=torch.cfloat, device=DEVICE).conj().imag for _ in "xg"
+    )
+    assert x.is_neg()
+    plain_x, plain_grad = x.resolve_neg(), grad.resolve_neg()
+    assert_same_bits(run("activation", x, "relu"), plain_x.relu())
+    expected = run("dactivation", plain_grad, plain_x, "silu")
+    assert_same_bits(run("dactivation", grad, x, "silu"), expected)

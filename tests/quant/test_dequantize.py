@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hybrid import QuantizedTensor
+from hybrid import QuantizedTensor, ops
 from hybrid.backends import triton_quantize
 from hybrid.formats import FORMATS as TABLE
 from tests.helpers import DEVICE, HALF, Guard, cumulative, factors, indices, poisoned
@@ -84,3 +84,12 @@ def test_only_what_a_grouped_gemm_reads_is_written(extents):
     needed = torch.arange(70, device=DEVICE) < first_skipped[:, None]
     guard.assert_intact(needed)
     assert_same_values(out[needed], reference.dequantize(q)[needed.cpu()])
+
+
+def test_lazily_negated_views(backend):
+    x = torch.randn(4, 32, dtype=torch.cfloat, device=DEVICE).conj().imag
+    q, plain = ops.quantize(x, "fp8_row"), ops.quantize(x.resolve_neg(), "fp8_row")
+    assert_same_values(q.dequantize(torch.float32), reference.dequantize(plain))
+    scales = torch.complex(plain.scales, -plain.scales).conj().imag
+    q = QuantizedTensor(plain.data, scales, "fp8_row")
+    assert_same_values(q.dequantize(torch.float32), reference.dequantize(plain))

@@ -32,7 +32,8 @@ class Explanation:
 def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Says where ``op(*args, **kwargs)`` would run and why, without launching anything.
 
-    `op` is one of `hybrid.ops`, or a function that calls them. Bad arguments raise as in the call.
+    `op` is one of `hybrid.ops`, or a function that calls them. Bad arguments raise as in the call,
+    except for those that take memory to see: overlaps, and bad index values.
     """
     steps: list[Decision] = []
     token = recording.set(steps)

@@ -4,7 +4,7 @@ import sys
 import traceback
 import warnings
 from contextvars import ContextVar
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from importlib import import_module
 from itertools import takewhile
@@ -101,6 +101,8 @@ def decide(
         what += f" to {problem.quantize_to.format.name}"
     if problem.grouping is not Grouping.BATCH or problem.groups != 1:
         what += f" ({problem.grouping.value}, {problem.groups} groups)"
+    if wanted.persistent is False and problem.sm_count < device.sm_count:
+        wanted = replace(wanted, persistent=True)  # a CTA for each tile would take every SM
     declined = {}
     for name in (tuned_backend(device, forced), "triton", "torch"):
         if forced not in (None, name):

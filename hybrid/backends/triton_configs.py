@@ -199,7 +199,8 @@ def candidate_tiles(problem: Problem, device: Device, wanted: GemmConfig) -> lis
     if not roomy or problem.epilogue is Epilogue.DACT:
         tiles = tuple(tile for tile in tiles if tile[1] <= 128)
     fixed = (Tile(wanted.tile_m or m, wanted.tile_n or n, wanted.tile_k or k) for m, n, k in tiles)
-    return [tile for tile in fixed if resources(problem, device, tile).stages]
+    in_registers = (tile for tile in fixed if min(tile.m, tile.n) < 256)
+    return [tile for tile in in_registers if resources(problem, device, tile).stages]
 
 
 def _ranked(problem: Problem, device: Device, wanted: GemmConfig) -> list[tuple[Tile, int]]:

@@ -12,6 +12,7 @@ from .._settings import checking_indices, forced_backend
 from ..backends import Launch
 from ..config import GemmConfig
 from ..device import describe
+from ..dispatch import Decision
 from ..problem import Grouping, Operands
 from ._call import (
     Call,
@@ -138,7 +139,19 @@ def execute(call: Call) -> Results:
     return out, postact, drow_scale, out_scales, out_global
 
 
-def find_route(call: Call, geometry: Geometry) -> routes.Route:
+def steps(call: Call, geometry: Geometry) -> tuple[Decision, ...]:
+    """What `execute` would launch, for `explain`."""
+    if not _is_empty(call, geometry):
+        return _find_route(call, geometry).steps
+    backend = call.backend or ("triton" if call.a.is_cuda else "torch")
+    return (Decision(f"{call.op} with an empty result, which launches nothing", backend),)
+
+
+def _is_empty(call: Call, geometry: Geometry) -> bool:
+    return geometry.groups == 0 or (0 in geometry.product and call.signals is None)
+
+
+def _find_route(call: Call, geometry: Geometry) -> routes.Route:
     device = describe(call.a.device)
     request = routes.Request(call.op, device, call.config or _DEFAULT_CONFIG, call.backend)
     return _find(request, make_problem(call, geometry, device), geometry.dtype)
@@ -163,11 +176,11 @@ def _make_plan(call: Call) -> _Plan:
     writes = any(tensor is not None for tensor in outputs_of(call))
     check_overlap = overlap_check(call) if writes else None
     gpu = call.a.device.index if call.a.is_cuda else None
-    if geometry.groups == 0 or (0 in geometry.product and call.signals is None):
+    if _is_empty(call, geometry):
         return _Plan(_zero_allocations(geometry), geometry, gpu, check_overlap)
 
     with on_device(call.a.device):
-        launch = find_route(call, geometry).plan()
+        launch = _find_route(call, geometry).plan()
     return _Plan(launch, geometry, gpu, check_overlap)
 
 

@@ -65,7 +65,9 @@ def gradients(ctx: Any, *output_grads: Tensor | None) -> list[Tensor | None]:
 
 def _as_operand(call: Call, grad: Tensor, dtype: torch.dtype) -> Tensor:
     """The gradient in a layout that the tuned kernels take. That of a sum has strides of 0."""
-    transposed = call.cu_seqlens_m is None and grad.ndim > 1 and grad.mT.is_contiguous()
+    # Symbolic sizes are not tested, since some depend on data. Compiled gradients are contiguous.
+    tested = call.cu_seqlens_m is None and grad.ndim > 1 and all(type(s) is int for s in grad.shape)
+    transposed = tested and grad.shape[-2] * dtype.itemsize % 16 == 0 and grad.mT.is_contiguous()
     return (grad if transposed else grad.contiguous()).to(dtype)
 
 
@@ -79,8 +81,9 @@ def _product(call: Call, x: Tensor, y: Tensor, column_major: bool, **options: An
 
 def _gemm_like(call: Call, x: Tensor, y: Tensor, **options: Any) -> Tensor:
     """A GEMM with the backend and the SMs of `call`."""
-    # An empty result runs on any backend, so its gradient must too, though CuTe declines K = 0.
-    backend = light_backend(y.device, call.backend) if y.shape[-2] == 0 else call.backend
+    # CuTe declines K = 0 and fp32, which the gradients of a call that it accepted can have.
+    portable = y.dtype is torch.float32 or (type(y.shape[-2]) is int and y.shape[-2] == 0)
+    backend = light_backend(y.device, call.backend) if portable else call.backend
     return _gemm.gemm(x, y, backend=backend, sm_count=call.sm_count, **options)
 
 
@@ -93,7 +96,9 @@ def _batched_product(
         return _product(call, x, y, column_major).view(shape)
     if call.alpha_tensor is None or call.alpha_tensor.numel() == 1:
         # The batch joins the reduction, which needs no (G, M, N) of partial sums.
-        return _product(call, x.mT.flatten(0, 1).mT, y.flatten(0, 1), column_major).view(shape)
+        # Where that copies x, it keeps x's major order, and so the alignment of its lines.
+        joined = x.transpose(0, 1).flatten(1) if x.stride(-1) == 1 else x.mT.flatten(0, 1).mT
+        return _product(call, joined, y.flatten(0, 1), column_major).view(shape)
     partial = _product(call, x, y, column_major, out_dtype=torch.float32)
     return partial.sum_to_size(shape).to(x.dtype)
 

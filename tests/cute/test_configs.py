@@ -101,11 +101,12 @@ def test_the_schedule_does_not_change_a_bit(config):
     config = replace(config, split_k=1)
     expected = check(ops.gemm, a, b, config=config, **FEW_SMS)
     for source in ({"persistent": False}, {"dynamic": False}, {"dynamic": True}):
+        sm_count = None if "persistent" in source else 10
         for raster in "mn":
             for swizzle in (1, 2, 3, 64):
                 out = poisoned(3, M, N)
                 other = replace(config, raster=raster, swizzle=swizzle, **source)
-                ops.gemm(a, b, out=out, config=other, backend="cute_sm90", sm_count=10)
+                ops.gemm(a, b, out=out, config=other, backend="cute_sm90", sm_count=sm_count)
                 assert_same_bits(out, expected, str(other))
 
 

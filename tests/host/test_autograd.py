@@ -223,3 +223,13 @@ def test_inference_mode():
     with torch.inference_mode():
         x, out = torch.randn(8, 8), torch.empty(8, 8)
         torch.testing.assert_close(ops.gemm(x, w, out=out), x @ w)
+
+
+def test_an_output_that_autograd_cannot_follow_is_refused_unwritten():
+    buffer = torch.zeros(2 * M, N)
+    with pytest.raises(ValueError, match="out is a view from chunk"):
+        ops.gemm(torch.ones(M, K), leaf(K, N), out=buffer.chunk(2)[0])
+    assert not buffer.any()
+    with torch.no_grad():
+        ops.gemm(torch.ones(M, K), leaf(K, N), out=buffer.chunk(2)[0])
+    assert buffer[:M].all() and not buffer[M:].any()

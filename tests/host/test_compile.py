@@ -85,6 +85,59 @@ def test_every_op_compiles_once_for_all_token_counts(compiler):
         assert ours[-1].tolist() == [3, 3, 3]
 
 
+@pytest.mark.offline
+@torch._inductor.config.patch({"cpp.vec_isa_ok": False})
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_outputs_may_be_views_at_dynamic_offsets(mode):
+    def into_views(a, b, buffer, amax):
+        ops.gemm(a, b, c=buffer[1], out=buffer[1])
+        ops.gemm(a[2:], b, out=buffer[2, 2:])
+        ops.gemm_act(a, b, "relu", postact_out=buffer[3], amax=amax[len(a) - 1 :][:1])
+        temporary = torch.zeros_like(buffer)
+        ops.gemm(a, b, out=temporary[2])
+        return temporary
+
+    def inputs(rows):
+        torch.manual_seed(rows)
+        return torch.randn(rows, 16), torch.randn(16, 9), torch.randn(5, rows, 9), torch.zeros(40)
+
+    compiled = compile_once(into_views, "inductor")
+    for rows in (7, 12):
+        with mode():
+            ours, eager = inputs(rows), inputs(rows)
+            assert_same_bits(compiled(*ours), into_views(*eager))
+        assert_same_bits(ours, eager)
+
+
+@pytest.mark.offline
+@torch._inductor.config.patch({"cpp.vec_isa_ok": False})
+def test_signals_are_never_raised_ahead_of_a_copy():
+    def masked(a, buffer, counts, signals):
+        ops.gemm(a, a.mT, out=buffer[1], masked_m=counts, signals=signals)
+
+    a, buffer, signals = torch.ones(3, 5, 8), torch.zeros(2, 3, 5, 5), torch.zeros(3).int()
+    with pytest.raises(Exception, match="out is a view whose offset depends on a dynamic size"):
+        compile_once(masked, "aot_eager")(a, buffer, signals + 5, signals)
+    assert not buffer.any() and not signals.any()
+
+    def given_the_view(a, out, counts, signals):
+        ops.gemm(a, a.mT, out=out, masked_m=counts, signals=signals)
+
+    compile_once(given_the_view, "inductor")(a, buffer[1], signals + 5, signals)
+    assert not buffer[0].any() and (buffer[1] == 8).all() and signals.all()
+
+
+@pytest.mark.offline
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_gradients_with_a_row_count_that_depends_on_data():
+    def kept_rows(a, b):
+        return ops.gemm(a[a[:, 0] > 0], b).square().sum()
+
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((9, 16), (16, 8))]
+    compiled = torch.compile(kept_rows, fullgraph=True, backend="aot_eager")
+    assert_same_bits(with_gradients(compiled, inputs), with_gradients(kept_rows, inputs))
+
+
 def test_training_compiles_once_for_all_token_counts(device):
     compiled = compile_once(training, "aot_eager")
     for tokens in (7, 10, 33):

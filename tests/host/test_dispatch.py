@@ -5,6 +5,7 @@ import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -230,3 +231,61 @@ x = torch.empty(64, 64, dtype=torch.bfloat16)
 plan = hybrid.explain(hybrid.ops.gemm, x, x)
 assert plan.backend == "triton" and "cutlass" in plan.declined["cute_sm90"], plan
 """)
+
+
+@pytest.mark.parametrize("backend", [None, "cute_sm90"])
+@pytest.mark.parametrize("shape", [(0, 64), (0, 8, 64)])
+def test_explain_takes_an_empty_result(pretend, backend, shape):
+    pretend("sm_90")
+    plan = hybrid.explain(ops.gemm, empty(*shape), empty(64, 64), backend=backend)
+    assert "launches nothing" in repr(plan) and plan.config is None
+
+
+def test_explain_leaves_a_saved_output_usable():
+    weight, out = torch.ones(4, 4, requires_grad=True), torch.ones(4, 4)
+    loss = (weight * out).sum()
+    hybrid.explain(ops.gemm, torch.ones(4, 8), torch.ones(8, 4), out=out)
+    assert torch.equal(torch.autograd.grad(loss, weight)[0], out)
+
+
+@pytest.mark.parametrize("gpu", ["sm_80", "sm_90"])
+def test_leaving_sms_free_takes_persistent_ctas(pretend, gpu):
+    pretend(gpu)
+    x, config = empty(4096, 4096), hybrid.GemmConfig(persistent=False)
+    assert hybrid.explain(ops.gemm, x, x.T, config=config, sm_count=8).config.persistent
+    assert not hybrid.explain(ops.gemm, x, x.T, config=config).config.persistent
+
+
+@pytest.mark.parametrize("side", ["tile_m", "tile_n"])
+def test_triton_completes_a_config_to_one_that_it_takes(pretend, side):
+    pretend("sm_90")
+    x = empty(4096, 4096)
+    explain = partial(hybrid.explain, ops.gemm, x, x.T, backend="triton")
+    config = explain(config=hybrid.GemmConfig(**{side: 256})).config
+    assert getattr(config, side) == 256 and explain(config=config).config == config
+
+
+BACKWARD = {  # the shapes of a and w, and whether the gradient arrives column-major
+    "odd column-major gradient": ((1001, 1024), (1024, 1024), True),
+    "a shared by the batch": ((7, 64), (3, 64, 64), False),
+    "b shared by the batch": ((3, 7, 64), (64, 64), False),
+}
+
+
+@pytest.mark.parametrize("name", BACKWARD)
+def test_backward_keeps_the_tuned_kernel(pretend, launches, name):
+    pretend("sm_90")
+    *shapes, column_major = BACKWARD[name]
+    a, w = (empty(*shape).requires_grad_() for shape in shapes)
+    y = ops.gemm(a, w.mT)
+    y.backward(empty(*y.mT.shape).mT if column_major else torch.empty_like(y))
+    assert [backend for backend, _ in launches] == ["cute_sm90"] * 3
+
+
+def test_a_forced_cute_backend_differentiates_an_fp32_result(pretend, launches, monkeypatch):
+    pretend("sm_90")
+    monkeypatch.setattr(hybrid.dispatch, "describe", _execute.describe)
+    bias, cu = empty(2, 64).requires_grad_(), empty(3, dtype=torch.int32)
+    options = {"bias": bias, "cu_seqlens_m": cu, "out_dtype": torch.float32, "backend": "cute_sm90"}
+    ops.gemm(empty(64, 64), empty(2, 64, 64), **options).sum().backward()
+    assert [backend for backend, _ in launches] == ["cute_sm90", "triton"]

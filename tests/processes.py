@@ -1,14 +1,10 @@
-"""New processes that start quickly, for the tests of the disk caches."""
+"""What the tests of the two disk caches share."""
 
 import ctypes
-import multiprocessing
-
-context = multiprocessing.get_context("forkserver")
 
 
-def exit_codes(function, arguments, count):
+def exit_codes(context, function, arguments, count):
     """Runs `function` in `count` processes at once."""
-    context.set_forkserver_preload(["torch", "tvm_ffi", "cutlass.cute", "cutlass.experimental"])
     processes = [context.Process(target=function, args=arguments) for _ in range(count)]
     for process in processes:
         process.start()

@@ -1,5 +1,6 @@
 """The disk cache survives crowds, a killed writer, damage, read-only folders and upgrades."""
 
+import multiprocessing
 import shutil
 import signal
 import subprocess
@@ -14,12 +15,13 @@ import pytest
 import hybrid
 from hybrid.activations import ACTIVATIONS
 from hybrid.cute_kernels.variant import Storage, Variant
-from tests.processes import context, damaged, exit_codes, obey_permissions
+from tests.processes import damaged, exit_codes, obey_permissions
 
 user = pytest.importorskip("tests.cute.cache_user")
 pytestmark = pytest.mark.offline
 
 PACKAGE = Path(hybrid.__file__).parent
+context = multiprocessing.get_context("forkserver")
 
 
 class Machine:
@@ -34,12 +36,13 @@ class Machine:
         """How many compiles it takes for `count` new processes to get a working function each."""
         total = context.Value("i", 0)
         arguments = (self.source, self.cache, total, prepare, delay)
-        assert exit_codes(user.main, arguments, count) == [status] * count
+        assert exit_codes(context, user.main, arguments, count) == [status] * count
         return total.value
 
 
 @pytest.fixture
 def machine(tmp_path):
+    context.set_forkserver_preload(["torch", "tvm_ffi", "cutlass.cute", "cutlass.experimental"])
     return Machine(tmp_path)
 
 

@@ -40,7 +40,6 @@ def _pretend_to_have_a_gpu(library):
 
 
 def main(folder, library, checksum, builds, prepare):
-    os.environ.pop("TRITON_INTERPRET", None)
     os.environ["TRITON_CACHE_DIR"] = str(folder)
     mock = library and _pretend_to_have_a_gpu(library)
     import triton

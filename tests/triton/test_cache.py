@@ -1,6 +1,7 @@
 """The disk cache survives crowds, a killed writer, damage, read-only folders and upgrades."""
 
 import ctypes
+import multiprocessing
 import signal
 import subprocess
 from pathlib import Path
@@ -8,10 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.processes import context, damaged, exit_codes, obey_permissions
+from tests.processes import damaged, exit_codes, obey_permissions
 from tests.triton import cache_user as user
 
 pytestmark = pytest.mark.timeout(600)
+context = multiprocessing.get_context("spawn")  # a fork could inherit an interpreting Triton
 
 
 class Machine:
@@ -30,7 +32,7 @@ class Machine:
         """How many of `count` new processes ask Triton's compiler for the kernel that they run."""
         total = context.Value("i", 0)
         arguments = (self.cache, self.library, self.checksum, total, prepare)
-        assert exit_codes(user.main, arguments, count) == [status] * count
+        assert exit_codes(context, user.main, arguments, count) == [status] * count
         return total.value
 
     def set_mode(self, mode):
@@ -39,7 +41,8 @@ class Machine:
 
 
 @pytest.fixture
-def machine(tmp_path):
+def machine(tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     return Machine(tmp_path)
 
 
@@ -53,15 +56,15 @@ def test_a_killed_writer_leaves_no_entry(machine):
     assert (machine.builds(), machine.builds()) == (1, 0)
 
 
-@pytest.mark.parametrize("kind", range(3), ids=["emptied", "cut", "flipped"])
-def test_a_damaged_entry_is_replaced_though_tritons_is_damaged_too(machine, kind):
+def test_a_damaged_entry_is_replaced_though_tritons_is_damaged_too(machine):
     assert machine.builds() == 1
-    for pattern in ("*.kernel", "*.cubin", "*.json"):
-        paths = list(machine.cache.rglob(pattern))
-        assert paths
-        for path in paths:
-            path.write_bytes(damaged(path.read_bytes())[kind])
-    assert (machine.builds(), machine.builds()) == (1, 0)
+    files = [path for path in machine.cache.glob("*/*") if path.suffix != ".so"]
+    assert {".kernel", ".cubin", ".json"} <= {path.suffix for path in files}
+    for contents in zip(*(damaged(path.read_bytes()) for path in files), strict=True):
+        for path, content in zip(files, contents, strict=True):
+            path.write_bytes(content)
+        assert machine.builds() == 1
+    assert machine.builds() == 0
 
 
 def test_a_read_only_folder_is_read_and_never_needed(machine):

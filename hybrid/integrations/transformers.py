@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .. import ops
+from ..activations import ACTIVATIONS
 from ..quantized import QuantizedTensor
 
 __all__ = ["register"]
@@ -31,8 +32,8 @@ _CLAMPED_GATES = {
     "GptOssExperts": (1, "alpha", "limit"),
     "OpenAIPrivacyFilterExperts": (None, "alpha", "limit"),
     "MiniMaxM3VLExperts": (None, "swiglu_alpha", "swiglu_limit"),
-    "FP8Experts": (None, "swiglu_alpha", "swiglu_limit"),  # if they are set
 }
+_GATED = [name for name, activation in ACTIVATIONS.items() if name and activation.gated]
 
 
 def register() -> None:
@@ -56,6 +57,28 @@ def _library_name(kind: type) -> str:
     return kind.__name__ if kind.__module__.startswith(("torch.", "transformers.")) else ""
 
 
+def _probed_gate(experts: Any) -> str | None:
+    """The gated activation that a module is seen to compute, on halves. It is tried once.
+
+    All FP8 models share one class, whose gate follows settings that change between releases.
+    """
+    if not hasattr(experts, "_hybrid_activation"):
+        if torch.compiler.is_compiling():
+            torch._dynamo.graph_break(msg="hybrid's FP8 experts must first run outside the graph")
+        sizes = torch.logspace(-2, 5, 57, device="cpu")
+        gate_up = torch.cartesian_prod(*[torch.cat([-sizes, sizes])] * 2)
+        theirs = experts._apply_gate(gate_up)
+        matches = (name for name in _GATED if _agrees(name, gate_up, theirs))
+        experts._hybrid_activation = next(matches, None)
+    return experts._hybrid_activation
+
+
+def _agrees(activation: str, gate_up: torch.Tensor, theirs: torch.Tensor) -> bool:
+    ours = ops.activation(gate_up, activation, backend="torch")
+    allowed = 1e-5 * (ours.abs() + gate_up[:, 1:].abs())
+    return bool(((ours - theirs).abs() <= allowed).all())
+
+
 def _gating(experts: Any) -> tuple[str, int | None]:
     """The `activation` and `gate_interleave` of a module. What is not recognised is refused."""
     from transformers.integrations.moe import _default_apply_gate
@@ -65,15 +88,18 @@ def _gating(experts: Any) -> tuple[str, int | None]:
             raise _unsupported(experts, "its gate, which was replaced")
         # FSDP and parametrizations swap in a subclass, so look for the class that has the gate.
         owner: Any = next(kind for kind in type(experts).__mro__ if "_apply_gate" in vars(kind))
-        interleave, *attributes = _CLAMPED_GATES.get(_library_name(owner), (None,))
-        constants = [getattr(experts, attribute) for attribute in attributes]
-        if any(constant is not None for constant in constants):
-            alpha, limit = constants
+        if _library_name(owner) == "FP8Experts":
+            fixed = _library_name(type(experts.act_fn)) in _ACTIVATIONS  # it has no parameters
+            if fixed and (activation := _probed_gate(experts)):
+                return activation, None
+            raise _unsupported(experts, "its gate")
+        if clamped := _CLAMPED_GATES.get(_library_name(owner)):
+            interleave, *attributes = clamped
+            alpha, limit = (getattr(experts, attribute) for attribute in attributes)
             if alpha != 1.702 or limit != 7:
                 raise _unsupported(experts, f"alpha={alpha} and limit={limit}, only 1.702 and 7")
             return "swiglu_oai", interleave
-        known = _library_name(owner) == "FP8Experts" or owner._apply_gate is _default_apply_gate
-        if not known or not experts.is_concatenated:
+        if owner._apply_gate is not _default_apply_gate or not experts.is_concatenated:
             raise _unsupported(experts, "its gate")
 
     function = experts.act_fn

@@ -126,7 +126,7 @@ def test_sentinel_ids_add_nothing(name):
     ids[::2, 1] = ids[3] = EXPERTS
     with hybrid.use_backend("torch"):
         got = ours(x, ids, weights)
-    expected = theirs(x, ids, weights.where(ids < EXPERTS, 0))
+    expected = theirs(x, ids % EXPERTS, weights.where(ids < EXPERTS, 0))
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
 
 
@@ -222,7 +222,12 @@ def fp8_experts(quantization=(), **constants):
 
 @pytest.mark.parametrize(
     ("quantization", "constants"),
-    [({}, {}), ({"scale_fmt": "ue8m0"}, {}), ({}, {"swiglu_alpha": 1.702, "swiglu_limit": 7.0})],
+    [
+        ({}, {}),
+        ({"scale_fmt": "ue8m0"}, {}),
+        ({}, {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}),
+        ({}, {"hidden_act": "gelu_pytorch_tanh"}),
+    ],
 )
 def test_fp8_experts_run_from_their_checkpoint_tensors(launches, quantization, constants):
     experts = fp8_experts(quantization, **constants)
@@ -247,7 +252,9 @@ def test_fp8_experts_run_from_their_checkpoint_tensors(launches, quantization, c
     [
         ({"activation_scheme": "static"}, {}, "static"),
         ({"weight_block_size": (64, 64)}, {}, r"\(64, 64\)"),
-        ({}, {"swiglu_limit": 10.0}, "limit=10.0"),
+        ({}, {"swiglu_limit": 1000.0}, "its gate"),
+        ({}, {"swiglu_alpha": 1.7, "swiglu_limit": 7.0}, "its gate"),
+        ({}, {"hidden_act": "gelu"}, "its gate"),
     ],
 )
 def test_other_fp8_experts_are_refused(quantization, constants, message):
@@ -264,6 +271,19 @@ def test_experts_compile_whole(name):
     arguments = inputs["x"], inputs["topk_ids"], inputs["topk_weights"]
     compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
     assert_same_bits(compiled(*arguments), experts(*arguments))
+
+
+@torch.no_grad()
+def test_fp8_experts_compile_whole_once_they_have_run():
+    experts, inputs = fp8_experts(), moe_inputs(hidden=256)
+    arguments = inputs["x"], inputs["topk_ids"], inputs["topk_weights"]
+    whole = torch.compile(experts, fullgraph=True, backend="aot_eager")
+    with pytest.raises(Exception, match="must first run outside the graph"):
+        whole(*arguments)
+    first = torch.compile(experts, backend="aot_eager")(*arguments)
+    torch.compiler.reset()
+    assert_same_bits(whole(*arguments), first)
+    assert_same_bits(experts(*arguments), first)
 
 
 def test_a_loaded_model_switches_and_trains_under_autocast(tokens, launches):

@@ -101,7 +101,7 @@ def decide(
         what += f" to {problem.quantize_to.format.name}"
     if problem.grouping is not Grouping.BATCH or problem.groups != 1:
         what += f" ({problem.grouping.value}, {problem.groups} groups)"
-    if wanted.persistent is False and problem.sm_count < device.sm_count:
+    if problem.sm_count < device.sm_count:
         wanted = replace(wanted, persistent=True)  # a CTA for each tile would take every SM
     declined = {}
     for name in (tuned_backend(device, forced), "triton", "torch"):

@@ -35,7 +35,7 @@ def _in_scratch(work: Callable[[], T]) -> T:
 
 
 def even_if_read_only(work: Callable[[], T]) -> T:
-    """For what has Triton build something: its driver, a kernel, or a kernel's launch stub."""
+    """For what has Triton build something: its driver, or a kernel's launch stub."""
     try:
         return work()
     except OSError:

@@ -27,6 +27,7 @@ from .triton_configs import (
     candidates,
     configure,
     depth_flaw,
+    fits_in_registers,
     resources,
 )
 from .triton_layouts import aligned_matrices, layout_of, strides_of
@@ -57,7 +58,7 @@ def decline(problem: Problem, device: Device, wanted: GemmConfig) -> str | None:
     for name in ("tile_m", "tile_n", "tile_k"):
         if getattr(wanted, name) not in (None, *_TILE_SIDES):
             return f"{name} is {getattr(wanted, name)}; expected one of {_TILE_SIDES}"
-    if wanted.tile_m == wanted.tile_n == 256:
+    if not fits_in_registers(wanted.tile_m, wanted.tile_n):
         return "a 256 x 256 accumulator does not fit in registers"
     if flaw := depth_flaw(problem, wanted):
         return flaw

@@ -190,6 +190,10 @@ def depth_flaw(problem: Problem, wanted: GemmConfig) -> str | None:
     return None
 
 
+def fits_in_registers(tile_m: int | None, tile_n: int | None) -> bool:
+    return (tile_m, tile_n) != (256, 256)
+
+
 def candidate_tiles(problem: Problem, device: Device, wanted: GemmConfig) -> list[Tile]:
     """The heuristic's tiles, with the sides that the caller fixed, that fit in shared memory."""
     tiles: tuple[tuple[int, int, int], ...] = _LEAN_TILES if _is_lean(problem) else _TILES
@@ -199,7 +203,7 @@ def candidate_tiles(problem: Problem, device: Device, wanted: GemmConfig) -> lis
     if not roomy or problem.epilogue is Epilogue.DACT:
         tiles = tuple(tile for tile in tiles if tile[1] <= 128)
     fixed = (Tile(wanted.tile_m or m, wanted.tile_n or n, wanted.tile_k or k) for m, n, k in tiles)
-    in_registers = (tile for tile in fixed if min(tile.m, tile.n) < 256)
+    in_registers = (tile for tile in fixed if fits_in_registers(tile.m, tile.n))
     return [tile for tile in in_registers if resources(problem, device, tile).stages]
 
 
@@ -213,16 +217,14 @@ def _ranked(problem: Problem, device: Device, wanted: GemmConfig) -> list[tuple[
 
 
 def configure(problem: Problem, device: Device, wanted: GemmConfig) -> GemmConfig:
-    return _completed(problem, device, wanted, *_ranked(problem, device, wanted)[0])
+    return _completed(problem, wanted, *_ranked(problem, device, wanted)[0])
 
 
 def candidates(problem: Problem, device: Device, wanted: GemmConfig) -> list[GemmConfig]:
-    return [_completed(problem, device, wanted, *each) for each in _ranked(problem, device, wanted)]
+    return [_completed(problem, wanted, *each) for each in _ranked(problem, device, wanted)]
 
 
-def _completed(
-    problem: Problem, device: Device, wanted: GemmConfig, tile: Tile, split_k: int
-) -> GemmConfig:
+def _completed(problem: Problem, wanted: GemmConfig, tile: Tile, split_k: int) -> GemmConfig:
     """Clusters, ping-pong and dynamic scheduling are hints that go unused."""
     ragged = problem.grouping.ragged_rows
     raster = wanted.raster or ("n" if ragged or problem.n <= problem.m else "m")
@@ -236,7 +238,7 @@ def _completed(
         cluster_m=1,
         cluster_n=1,
         pingpong=False,
-        persistent=persistent or problem.sm_count < device.sm_count,
+        persistent=persistent,
         dynamic=False,
         raster=raster,
         swizzle=wanted.swizzle or max(_BAND // (tile.m if raster == "n" else tile.n), 1),

@@ -37,6 +37,13 @@ def multiple(value: int, divisor: int) -> int:
     return marked
 
 
+def _supported(options: dict[str, Any]) -> dict[str, Any]:
+    target = driver.active.get_current_target()
+    if target.backend == "cuda" and target.arch >= 90:
+        return options
+    return {name: value for name, value in options.items() if name != "launch_pdl"}
+
+
 class Launcher:
     """A kernel, its grid and its trailing arguments; a call supplies the leading ones.
 
@@ -49,7 +56,8 @@ class Launcher:
 
     Args:
         aligned: the parameters or tuple fields whose tensors always start on a 16-byte boundary.
-        options: Triton's own, such as ``num_warps``.
+        options: Triton's own, such as ``num_warps``. ``launch_pdl`` applies from Hopper on, where
+            the kernel must then call ``gdc_wait`` before it touches global memory.
     """
 
     def __init__(
@@ -109,7 +117,7 @@ class Launcher:
         if key not in _compiled:
             attributes = {path: [["tt.divisibility", d]] for path, d in divisors.items()}
             source = ASTSource(self.kernel, signature, constants, attributes)
-            _compiled[key] = load_kernel(source, self.options)
+            _compiled[key] = load_kernel(source, _supported(self.options))
         return _compiled[key]
 
     def _bind(self, leading: tuple[Any, ...]) -> Callable[..., None]:

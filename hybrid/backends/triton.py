@@ -218,6 +218,9 @@ def _plan_pass(
         aligned={"partials", *aligned_matrices(problem)},
         num_warps=warps,
         num_stages=stages,
+        launch_pdl=not multiplies,
+        # Without a budget, ptxas saves registers by adding each partial before it loads the next.
+        maxnreg=None if multiplies else 255,
     )
 
     def run(o: Operands, table: torch.Tensor | None, partials: torch.Tensor | None) -> None:

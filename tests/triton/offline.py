@@ -54,6 +54,7 @@ def _report(kernel):
     return {
         **report,
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "dependent": kernel.metadata.launch_pdl,
         "instructions": sorted(set(re.findall(pattern, kernel.asm["ptx"]))),
     }
 

@@ -84,7 +84,7 @@ def test_finish_applies_the_epilogue_to_another_kernels_partials(device):
         ACTIVATIONS["swiglu"], sm_count=1, postact=matrix(postact), bias=Vector(HALF, 0, 1),
     )  # fmt: skip
     finish = plan_finish(problem)
-    for splits in (1, 6):
+    for splits in (1, 6, 11):
         partials = torch.randn(splits, 2, 19, 144, device=device)
         finish(Operands(out, out, out, alpha=0.5, bias=bias, postact=postact), partials)
         z = 0.5 * partials.double().sum(0) + bias.double()

@@ -103,6 +103,15 @@ def test_the_schedule_lets_its_gemm_start_early_from_hopper_on(target, early):
     assert bool(uses(reports(target)["dact"][0], "griddepcontrol.launch_dependents")) == early
 
 
+@pytest.mark.parametrize(("target", "early"), [("sm_80", False), ("sm_90", True), ("sm_120", True)])
+def test_split_k_starts_its_sum_early_from_hopper_on(target, early):
+    multiply, finish = reports(target)["few_rows"]
+    assert (multiply["dependent"], finish["dependent"]) == (False, early)
+    assert bool(uses(finish, "griddepcontrol.wait")) == early
+    for kernel in (multiply, finish):
+        assert bool(uses(kernel, "griddepcontrol.launch_dependents")) == early
+
+
 def test_new_sizes_and_group_counts_compile_nothing_new():
     kernels = reports("sm_90")["sizes"]
     assert len({kernel["hash"] for kernel in kernels}) == len({k["name"] for k in kernels}) == 4

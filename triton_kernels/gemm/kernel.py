@@ -6,12 +6,17 @@ Split-K launches it twice. The first variant only multiplies, and stores each sl
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
 
+from ..interpreter import INTERPRETED
 from ..layout import Layout, Rows, load_tile, store_tile, vector_pointers
 from .epilogue import Terms, epilogue
 from .load import Factors, load_a, load_b, open_b, rows_of_a
 from .quantized import apply_global_scales, open_any_a, open_quantized, quantized_step
 from .tiles import Tile, Tiling, accumulator_columns, count_tiles, locate, signal_if_last
+
+_PARTIALS_IN_FLIGHT = tl.constexpr(8192)  # elements, which is 64 registers in each of 128 threads
 
 
 @triton.jit
@@ -56,6 +61,30 @@ def _slice_of_k(tile: Tile, split: tl.tensor, splits: tl.tensor, V: tl.constexpr
 
 
 @triton.jit
+def _sum_partials(
+    partials: tl.tensor,
+    layout: Layout,
+    split_stride: tl.tensor,
+    splits: tl.tensor,
+    rows: Rows,
+    columns: tl.tuple,
+    V: tl.constexpr,
+) -> tl.tensor:
+    """Adds the slices in order. Several are loaded at once, so that their latencies overlap."""
+    AT_ONCE: tl.constexpr = max(_PARTIALS_IN_FLIGHT // (V.tile_m * V.tile_n), 1)
+    acc = _zeros(V.tile_m, V.tile_n)
+    for first in range(0, splits, AT_ONCE):
+        slices = ()
+        for i in tl.static_range(AT_ONCE):
+            partial = partials + tl.cast(first + i, tl.int64) * split_stride
+            present = Rows(rows.group, rows.index, rows.live & (first + i < splits))
+            slices += (load_tile(partial, layout, present, columns[0], columns[1]),)
+        for i in tl.static_range(AT_ONCE):
+            acc += slices[i]
+    return acc
+
+
+@triton.jit
 def gemm_kernel(
     factors: Factors,
     terms: Terms,
@@ -69,6 +98,10 @@ def gemm_kernel(
     V: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
+    if not INTERPRETED and cuda_capability_geq(9) and not (V.multiplies and V.finishes):
+        gdc_launch_dependents()
+        if V.finishes:
+            gdc_wait()  # it may have started before the partials, or anything else, were written
     tiles = count_tiles(table, tiling, V)
     work = tiles if V.finishes else tiles * tiling.splits
     # Whatever is hoisted out of this loop takes registers from the mainloop.
@@ -86,10 +119,9 @@ def gemm_kernel(
             store_tile(partial, partial_layout, rows, cols, live, acc)
         else:
             if not V.multiplies:
-                acc = _zeros(V.tile_m, V.tile_n)
-                for split in tl.range(tiling.splits, loop_unroll_factor=4):
-                    partial = partials + tl.cast(split, tl.int64) * split_stride
-                    acc += load_tile(partial, partial_layout, rows, cols, live)
+                acc = _sum_partials(
+                    partials, partial_layout, split_stride, tiling.splits, rows, (cols, live), V
+                )
             else:
                 acc = _mainloop(
                     factors, factor_layouts, rows, (cols, live), tile.k_begin, tile.k_end, V

@@ -5,6 +5,7 @@ integer becomes 1 or a multiple of 16. A `Launcher` inspects its arguments once,
 compiler only what it is asked to.
 """
 
+import threading
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -15,6 +16,7 @@ from triton.compiler import ASTSource
 from triton.runtime import driver
 
 from .cache import even_if_read_only, load_kernel
+from .descriptor import Descriptor
 from .interpreter import INTERPRETED
 
 VECTOR_BYTES = 16
@@ -37,6 +39,25 @@ def multiple(value: int, divisor: int) -> int:
     return marked
 
 
+class _Thread(threading.local):
+    device: int | None = None  # whose context is known to be current
+
+
+_thread = _Thread()
+
+
+def _in_context(launch: Callable[..., None], device: int) -> Callable[..., None]:
+    """Encoding a descriptor needs a CUDA context, which a thread lacks until its first launch."""
+
+    def bind_and_launch(*leading: Any) -> None:
+        if _thread.device != device:
+            torch.cuda.set_device(device)
+            _thread.device = device
+        launch(*leading)
+
+    return bind_and_launch
+
+
 def _supported(options: dict[str, Any]) -> dict[str, Any]:
     target = driver.active.get_current_target()
     if target.backend == "cuda" and target.arch >= 90:
@@ -51,6 +72,8 @@ class Launcher:
     every call. Trailing ones are `tl.constexpr` parameters, None or integers. Either may be grouped
     in tuples, where a ``tl.constexpr(...)`` element is a compile-time constant. An integer is
     int32 if it fits and int64 if not, and nothing else is assumed of it unless it is a `Multiple`.
+    A leading argument may also be a `Descriptor` with the same box on every call, though not in a
+    tuple, where Triton's launch stub would not encode it.
 
     A launcher serves one device, which must be the current one.
 
@@ -100,6 +123,9 @@ class Launcher:
                 if name in self.aligned:
                     divisors[path] = VECTOR_BYTES
                 return canonicalize_ptr_dtype(value.dtype, False)  # mangle_type would import Gluon
+            if isinstance(value, Descriptor):
+                element = canonicalize_ptr_dtype(value.base.dtype, False).removeprefix("*")
+                return f"tensordesc<{element}{list(value.block_shape)}>"
             if path[0] < len(leading):
                 return "fp32"
             if isinstance(value, Multiple):
@@ -131,4 +157,9 @@ class Launcher:
         # The three Nones are the launch metadata and the two hooks of Triton's profiler.
         handles = (compiled.function, compiled.packed_metadata, None, None, None)
         device, stream = driver.active.get_current_device(), driver.active.get_current_stream
-        return lambda *leading: run(*grid, stream(device), *handles, *leading, *trailing)
+
+        def launch(*leading: Any) -> None:
+            run(*grid, stream(device), *handles, *leading, *trailing)
+
+        encodes = any(isinstance(value, Descriptor) for value in leading)
+        return _in_context(launch, device) if encodes else launch

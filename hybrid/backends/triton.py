@@ -25,11 +25,13 @@ from .triton_configs import (
     Tile,
     candidate_tiles,
     candidates,
+    choose_transport,
     configure,
     depth_flaw,
     fits_in_registers,
     resources,
 )
+from .triton_descriptors import POINTERS, Transport, is_column_major, plan_descriptors
 from .triton_layouts import aligned_matrices, layout_of, strides_of
 from .triton_quantized import factor_layouts, plan_preparation, prepares_a, variant_fields
 
@@ -72,21 +74,30 @@ def plan(problem: Problem, device: Device, config: GemmConfig) -> Launch:
     splits = config.split_k or 1
     scheduled = problem.grouping is not Grouping.BATCH or problem.group_order is not None
     schedule = plan_schedule(problem, tile.m) if scheduled else None
-    warps, stages, resident = resources(problem, device, tile)
+    cta = resources(problem, device, tile)
+    transport = choose_transport(problem, device, tile, splits)
     programs = None
     if config.persistent:
         # A GPU spreads CTAs out before it doubles them up, so only `sm_count` CTAs leave SMs free.
-        programs = problem.sm_count * (resident if problem.sm_count >= device.sm_count else 1)
+        programs = problem.sm_count * (cta.resident if problem.sm_count >= device.sm_count else 1)
     has_tf32 = device.capability >= (8, 0) if device.kind == "cuda" else device.capability == (9, 4)
     tf32 = problem.allow_tf32 and problem.a.dtype == torch.float32 and has_tf32
 
     quantized = variant_fields(problem, device, tile.m)
-    variant = _variant(problem, tile, warps, tf32=tf32, finishes=splits == 1, **quantized)
+    variant = _variant(problem, tile, cta.warps, tf32=tf32, finishes=splits == 1, **quantized)
+    if transport.loads:
+        variant = replace(
+            variant,
+            subtile_n=transport.store_n or variant.subtile_n,
+            a_column_major=is_column_major(problem.a),
+            b_column_major=is_column_major(problem.b),
+            streams=bool(transport.store_n and config.persistent),
+        )
     prepare = None
     if variant.mma and prepares_a(problem, variant.mma, tile.m):
         a, prepare = plan_preparation(problem, variant)
         problem, variant = replace(problem, a=a), replace(variant, a=None, prepared=True)
-    passes = [_plan_pass(problem, variant, config, programs, warps, stages)]
+    passes = [_plan_pass(problem, variant, config, programs, cta.warps, cta.stages, transport)]
     if splits > 1:
         # The table counts rows in tiles of the first pass.
         small = _FINISH_TILE._replace(m=tile.m) if problem.grouping.ragged_rows else _FINISH_TILE
@@ -190,6 +201,7 @@ def _plan_pass(
     programs: int | None = None,
     warps: int = 4,
     stages: int = 1,
+    transport: Transport = POINTERS,
 ) -> _Pass:
     """One launch, which runs the mainloop, the epilogue or both, on at most `programs` CTAs."""
     m, n, matrices = problem.m, problem.n, _matrices(problem)
@@ -222,6 +234,7 @@ def _plan_pass(
         # Without a budget, ptxas saves registers by adding each partial before it loads the next.
         maxnreg=None if multiplies else 255,
     )
+    descriptors = plan_descriptors(problem, variant, transport)
 
     def run(o: Operands, table: torch.Tensor | None, partials: torch.Tensor | None) -> None:
         sums = None
@@ -234,6 +247,7 @@ def _plan_pass(
             Terms(*terms, sums) if finishes else None,
             table,
             partials,
+            *descriptors(o),
         )
         if sums is not None and o.drow_scale is not None:
             torch.sum(sums, 0, out=o.drow_scale.view(-1))

@@ -11,6 +11,7 @@ from ..formats import E2M1, FP32
 from ..problem import Epilogue, Grouping, Matrix, Problem, Scales
 from ..triton_kernels.launch import Multiple
 from ..triton_kernels.layout import Layout
+from .triton_descriptors import POINTERS, Transport, can_load, can_store
 from .triton_layouts import layout_of
 from .triton_quantized import PROMOTION_DEPTH, converts_a, mma_of, prepares_a
 
@@ -35,6 +36,8 @@ _SPLITS = (1, 2, 4, 8, 16, 32)
 _MIN_SLICE = 512  # of K
 _BAND = 2048  # rows or columns in one band of the raster
 _RESERVED_BYTES = 4 << 10  # of shared memory, for indices and barriers
+_CTA_BYTES = 1 << 10  # of shared memory, for barriers and for the driver's share of a second CTA
+_STORE_LINE = 128  # bytes of each row in one TMA store
 _INTERPRETER_SHARED_MEMORY = 96 << 10
 
 # Costs, in the time that an SM takes for one multiply-add.
@@ -114,14 +117,21 @@ def _quantized_resources(problem: Problem, device: Device, tile: Tile, budget: i
     return Resources(8 if tile.m * tile.n > 64 * 128 else 4, stages_within(budget), 1)
 
 
+def _stage_bytes(problem: Problem, tile: Tile) -> int:
+    return (tile.m + tile.n) * tile.k * problem.a.dtype.itemsize
+
+
+def _stages_in_registers(device: Device, tile: Tile) -> int:
+    """Asynchronous MMAs read shared memory themselves; otherwise one stage is in registers."""
+    asynchronous = device.kind == "cuda" and device.capability[0] in (9, 10, 11) and tile.m >= 64
+    return 0 if asynchronous else 1
+
+
 def resources(problem: Problem, device: Device, tile: Tile) -> Resources:
     shared_memory = (device.shared_memory or _INTERPRETER_SHARED_MEMORY) - _RESERVED_BYTES
     if problem.b_scales:
         return _quantized_resources(problem, device, tile, shared_memory)
-    stage_bytes = (tile.m + tile.n) * tile.k * problem.a.dtype.itemsize
-    # Asynchronous MMAs read shared memory themselves; otherwise one stage is in registers.
-    asynchronous = device.kind == "cuda" and device.capability[0] in (9, 10, 11) and tile.m >= 64
-    in_registers = 0 if asynchronous else 1
+    stage_bytes, in_registers = _stage_bytes(problem, tile), _stages_in_registers(device, tile)
 
     def stages_within(budget: int) -> int:
         buffers = budget // stage_bytes
@@ -139,6 +149,21 @@ def resources(problem: Problem, device: Device, tile: Tile) -> Resources:
     if problem.grouping is Grouping.VARLEN_K and problem.a_idx and stages > 2:
         stages = 2 * stages - 1  # Triton spends half of them on loading the indices
     return Resources(warps, stages, resident)
+
+
+def choose_transport(problem: Problem, device: Device, tile: Tile, splits: int) -> Transport:
+    """Small tiles serve problems that are bound by the host, where descriptors take time."""
+    _, stages, resident = resources(problem, device, tile)
+    if tile.m * tile.n < 128 * 128 or stages < 3 or not can_load(problem, device):
+        return POINTERS
+    # Warps share a short tile's rows, and would need more shared memory to split it into subtiles.
+    if splits > 1 or tile.m < 128 or not (problem.out and can_store(problem)):
+        return Transport(loads=True)
+    # The result leaves through a buffer of its own, while the stages fill for the next tile.
+    buffers = stages - _stages_in_registers(device, tile)
+    used = buffers * _stage_bytes(problem, tile) + tile.m * _STORE_LINE + _CTA_BYTES
+    fits = resident * used <= device.shared_memory
+    return Transport(loads=True, store_n=_STORE_LINE // problem.out.dtype.itemsize if fits else 0)
 
 
 def _expected_row_tiles(problem: Problem, tile_m: int) -> float:
@@ -217,19 +242,23 @@ def _ranked(problem: Problem, device: Device, wanted: GemmConfig) -> list[tuple[
 
 
 def configure(problem: Problem, device: Device, wanted: GemmConfig) -> GemmConfig:
-    return _completed(problem, wanted, *_ranked(problem, device, wanted)[0])
+    return _completed(problem, device, wanted, *_ranked(problem, device, wanted)[0])
 
 
 def candidates(problem: Problem, device: Device, wanted: GemmConfig) -> list[GemmConfig]:
-    return [_completed(problem, wanted, *each) for each in _ranked(problem, device, wanted)]
+    return [_completed(problem, device, wanted, *each) for each in _ranked(problem, device, wanted)]
 
 
-def _completed(problem: Problem, wanted: GemmConfig, tile: Tile, split_k: int) -> GemmConfig:
+def _completed(
+    problem: Problem, device: Device, wanted: GemmConfig, tile: Tile, split_k: int
+) -> GemmConfig:
     """Clusters, ping-pong and dynamic scheduling are hints that go unused."""
     ragged = problem.grouping.ragged_rows
     raster = wanted.raster or ("n" if ragged or problem.n <= problem.m else "m")
-    # With one CTA per tile, ragged rows need a CTA for every tile that might exist.
-    persistent = ragged if wanted.persistent is None else wanted.persistent
+    # With one CTA per tile, ragged rows need a CTA for every tile that might exist, and no TMA
+    # store overlaps the next tile's loads.
+    loops = ragged or bool(choose_transport(problem, device, tile, split_k).store_n)
+    persistent = loops if wanted.persistent is None else wanted.persistent
     return dataclasses.replace(
         wanted,
         tile_m=tile.m,

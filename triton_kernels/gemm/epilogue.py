@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ..descriptor import store_box
 from ..gates import (
     Units,
     load_gate_up,
@@ -41,6 +42,7 @@ class Context(NamedTuple):
     alpha: Any
     beta: Any
     row_scale: Any
+    out_descriptor: Any
 
 
 @triton.jit
@@ -116,6 +118,8 @@ def _forward(
             z += _bias(terms, layouts, rows.group, units.index, live)
         if V.symmetric:
             _store_mirrored(terms.out, layouts.out, at, units, z)
+        elif at.out_descriptor is not None:
+            store_box(at.out_descriptor, rows.group, at.first_row, units.first, z)
         elif layouts.out is not None:
             store_tile(terms.out, layouts.out, rows, units.index, live, z)
         y = ACTIVATION(z)[0]
@@ -192,6 +196,7 @@ def epilogue(
     acc: tl.tensor,
     terms: Terms,
     layouts: Terms,
+    out_descriptor: tl.tensor_descriptor,
     tile: Tile,
     rows: Rows,
     tiling: Tiling,
@@ -205,7 +210,7 @@ def epilogue(
         scales = vector_pointers(terms.row_scale, layouts.row_scale, tile.group, rows.index)
         row_scale = tl.load(scales, rows.live, other=0.0).to(tl.float32)[:, None]
     c_rows = Rows(rows.group, rows.index, rows.live & (beta.broadcast_to(V.tile_m) != 0.0))
-    at = Context(rows, c_rows, tile.row, alpha, beta, row_scale)
+    at = Context(rows, c_rows, tile.row, alpha, beta, row_scale, out_descriptor)
 
     first = tile.tile_n * V.tile_units
     peak, row_sum = _subtiles(acc, terms, layouts, at, first, tiling.units, V, ACTIVATION)

@@ -2,6 +2,8 @@
 
 Split-K launches it twice. The first variant only multiplies, and stores each slice's product in
 `partials`, which is fp32 (splits, groups, m, n). The second sums those in order and finishes them.
+
+A matrix that comes with a descriptor moves by TMA, and any other through pointers.
 """
 
 import triton
@@ -9,6 +11,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
+from ..descriptor import load_box
 from ..interpreter import INTERPRETED
 from ..layout import Layout, Rows, load_tile, store_tile, vector_pointers
 from .epilogue import Terms, epilogue
@@ -54,6 +57,24 @@ def _mainloop(
 
 
 @triton.jit
+def _tma_mainloop(
+    a: tl.tensor_descriptor,
+    b: tl.tensor_descriptor,
+    tile: Tile,
+    k_begin: tl.tensor,
+    k_end: tl.tensor,
+    V: tl.constexpr,
+) -> tl.tensor:
+    """A step that passes `k_end` also passes the operands' end, and reads zeros there."""
+    acc = _zeros(V.tile_m, V.tile_n)
+    for k in range(k_begin, k_end, V.tile_k):
+        a_tile = load_box(a, tile.group, tile.row, k, V.a_column_major)
+        b_tile = load_box(b, tile.group, k, tile.tile_n * V.tile_n, V.b_column_major)
+        acc = tl.dot(a_tile, b_tile, acc)
+    return acc
+
+
+@triton.jit
 def _slice_of_k(tile: Tile, split: tl.tensor, splits: tl.tensor, V: tl.constexpr) -> tl.tuple:
     depth = tl.cdiv(tl.cdiv(tile.k_end - tile.k_begin, V.tile_k), splits) * V.tile_k
     begin = tile.k_begin + split * depth
@@ -74,13 +95,10 @@ def _sum_partials(
     AT_ONCE: tl.constexpr = max(_PARTIALS_IN_FLIGHT // (V.tile_m * V.tile_n), 1)
     acc = _zeros(V.tile_m, V.tile_n)
     for first in range(0, splits, AT_ONCE):
-        slices = ()
         for i in tl.static_range(AT_ONCE):
             partial = partials + tl.cast(first + i, tl.int64) * split_stride
             present = Rows(rows.group, rows.index, rows.live & (first + i < splits))
-            slices += (load_tile(partial, layout, present, columns[0], columns[1]),)
-        for i in tl.static_range(AT_ONCE):
-            acc += slices[i]
+            acc += load_tile(partial, layout, present, columns[0], columns[1])
     return acc
 
 
@@ -90,6 +108,9 @@ def gemm_kernel(
     terms: Terms,
     table: tl.tensor,
     partials: tl.tensor,
+    a_descriptor: tl.tensor_descriptor,
+    b_descriptor: tl.tensor_descriptor,
+    out_descriptor: tl.tensor_descriptor,
     factor_layouts: Factors,
     term_layouts: Terms,
     partial_layout: Layout,
@@ -102,31 +123,37 @@ def gemm_kernel(
         gdc_launch_dependents()
         if V.finishes:
             gdc_wait()  # it may have started before the partials, or anything else, were written
+    if V.streams:
+        tl.assume(tiling.k > 0)  # or the loop is compiled a second time, for tiles with no steps
     tiles = count_tiles(table, tiling, V)
     work = tiles if V.finishes else tiles * tiling.splits
     # Whatever is hoisted out of this loop takes registers from the mainloop.
-    for item in tl.range(tl.program_id(0), work, tl.num_programs(0), disable_licm=True):
+    for item in tl.range(
+        tl.program_id(0), work, tl.num_programs(0), disable_licm=True, flatten=V.streams
+    ):
         tile = locate(item if V.finishes else item % tiles, table, tiling, V)
         row = tile.row + tl.arange(0, V.tile_m)
         rows = Rows(tile.group, row, row < tile.row_end)
         cols, live = accumulator_columns(tile, tiling, V)
-
+        k_begin, k_end = tile.k_begin, tile.k_end
         if not V.finishes:
             split = item // tiles
             k_begin, k_end = _slice_of_k(tile, split, tiling.splits, V)
+
+        if not V.multiplies:
+            acc = _sum_partials(
+                partials, partial_layout, split_stride, tiling.splits, rows, (cols, live), V
+            )
+        elif a_descriptor is not None:
+            acc = _tma_mainloop(a_descriptor, b_descriptor, tile, k_begin, k_end, V)
+        else:
             acc = _mainloop(factors, factor_layouts, rows, (cols, live), k_begin, k_end, V)
+
+        if not V.finishes:
             partial = partials + split.to(tl.int64) * split_stride
             store_tile(partial, partial_layout, rows, cols, live, acc)
         else:
-            if not V.multiplies:
-                acc = _sum_partials(
-                    partials, partial_layout, split_stride, tiling.splits, rows, (cols, live), V
-                )
-            else:
-                acc = _mainloop(
-                    factors, factor_layouts, rows, (cols, live), tile.k_begin, tile.k_end, V
-                )
-            epilogue(acc, terms, term_layouts, tile, rows, tiling, V, ACTIVATION)
+            epilogue(acc, terms, term_layouts, out_descriptor, tile, rows, tiling, V, ACTIVATION)
             if term_layouts.signals is not None:
                 signal = vector_pointers(terms.signals, term_layouts.signals, 0, tile.group)
                 signal_if_last(signal, table, tile, tiling)

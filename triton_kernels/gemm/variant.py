@@ -33,6 +33,10 @@ class Variant:
     finishes: bool = True  # or else it writes split-K partials
     a: Coding | None = None
     b: Coding | None = None
+    # These three apply where a and b are loaded by TMA.
+    a_column_major: bool = False
+    b_column_major: bool = False
+    streams: bool = False  # one pipeline runs through all of a program's tiles
     # The rest apply where b is quantized.
     mma: str | None = None  # "bf16", "fp16", "fp32", "e4m3", or "scaled" for a block-scaled one
     swapped: bool = False  # the mainloop computes the transpose, with b as the left operand

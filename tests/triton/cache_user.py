@@ -29,7 +29,7 @@ def upgrade_triton():
     triton.__version__ += ".1"
 
 
-def _pretend_to_have_a_gpu(library):
+def pretend_to_have_a_gpu(library):
     os.environ["TRITON_LIBCUDA_PATH"] = str(library.parent)
     sys.setdlopenflags(os.RTLD_LAZY)  # the mock lacks the functions that are never called
     torch.cuda.is_available = lambda: True
@@ -41,7 +41,7 @@ def _pretend_to_have_a_gpu(library):
 
 def main(folder, library, checksum, builds, prepare):
     os.environ["TRITON_CACHE_DIR"] = str(folder)
-    mock = library and _pretend_to_have_a_gpu(library)
+    mock = library and pretend_to_have_a_gpu(library)
     import triton
     from triton.runtime.cache import triton_key
 

@@ -51,8 +51,11 @@ def _report(kernel):
         command = [knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
         usage = subprocess.check_output(command, text=True)
     pattern = r"\b(?:ld\.global|st\.global|cp\.async|wgmma|mma|tcgen05|griddepcontrol)[\w.:]*"
+    waits = re.findall(r"wgmma\.wait_group\S* (\d+)", kernel.asm["ptx"])
     return {
         **report,
+        "loops": kernel.asm["ttgir"].count("scf.for"),
+        "mmas_in_flight": max(map(int, waits), default=0),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "dependent": kernel.metadata.launch_pdl,
         "instructions": sorted(set(re.findall(pattern, kernel.asm["ptx"]))),

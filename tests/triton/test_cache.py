@@ -11,6 +11,7 @@ import torch
 
 from tests.processes import damaged, exit_codes, obey_permissions
 from tests.triton import cache_user as user
+from tests.triton import descriptor_user
 
 pytestmark = pytest.mark.timeout(600)
 context = multiprocessing.get_context("spawn")  # a fork could inherit an interpreting Triton
@@ -86,6 +87,13 @@ def test_an_upgrade_builds_again(machine):
     assert machine.builds() == 1
     assert machine.builds(user.upgrade_triton) == 1
     assert machine.builds() == 0
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="reads what the mock of libcuda is given")
+def test_descriptors_reach_a_fresh_kernel_and_a_cached_one(machine):
+    for cached in (False, True):
+        arguments = (machine.cache, machine.library, cached)
+        assert exit_codes(context, descriptor_user.main, arguments, 1) == [0]
 
 
 def test_pointer_types_are_those_that_triton_would_choose():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hybrid import ops
+from hybrid import GemmConfig, ops
 
 from .offline import DEVICES, compiled
 
@@ -35,7 +35,17 @@ def sizes():
         ops.route(ints(m, 2), groups)
 
 
+def tma_sizes():
+    config = GemmConfig(tile_m=128, tile_n=256, split_k=1)
+    for m, n, k, groups in [(1, 8, 8, 1), (129, 264, 72, 16), (N, N, N, 3)]:
+        ops.gemm(x(groups, m, k), x(groups, n, k).mT, config=config)
+
+
 CASES = {
+    "plain": lambda: ops.gemm(x(2 * N, N), x(2 * N, N).T),
+    "paired": lambda: ops.gemm(
+        x(N, N).T, x(N, N), bias=x(N), config=GemmConfig(tile_m=128, tile_n=128)
+    ),
     "dense": lambda: ops.gemm(x(2 * N, N), x(2 * N, N).T, c=x(2 * N, 2 * N), bias=x(2 * N)),
     "few_rows": lambda: ops.gemm(x(16, 14336), x(N, 14336).T),
     "dact": lambda: ops.gemm_dact(
@@ -60,9 +70,13 @@ CASES = {
     ],
     "route": lambda: [ops.route(ints(tokens, 8), 128) for tokens in (32, N)],
     "sizes": sizes,
+    "tma_sizes": tma_sizes,
 }  # fmt: skip
-EVERYWHERE = ("dense", "few_rows", "dact", "fp32", "wgrad")
-TUNED = (*EVERYWHERE, "gather", "alternating", "masked", "symmetric")
+EVERYWHERE = ("plain", "dense", "few_rows", "dact", "fp32", "wgrad")
+TUNED = (*EVERYWHERE, "paired", "gather", "alternating", "masked", "symmetric")
+TMA_STORES = ("plain", "paired")
+TMA_LOADS = (*TMA_STORES, "dense", "alternating", "symmetric")
+TMA_LOAD, TMA_STORE = "cp.async.bulk.tensor.3d.shared", "cp.async.bulk.tensor.3d.global"
 
 
 def reports(target):
@@ -87,10 +101,29 @@ def test_nothing_spills_on_hopper():
 @pytest.mark.parametrize("name", TUNED)
 def test_hopper_gemms_are_pipelined_and_vectorised(name):
     gemm = next(kernel for kernel in reports("sm_90")[name] if kernel["name"] == "gemm_kernel")
-    assert uses(gemm, "cp.async.cg")  # the form that copies 16 bytes
-    assert uses(gemm, "st.global.v4")
+    assert uses(gemm, TMA_LOAD if name in TMA_LOADS else "cp.async.cg")  # which copies 16 bytes
+    assert uses(gemm, TMA_STORE if name in TMA_STORES else "st.global.v4")
     assert name == "symmetric" or not uses(gemm, "st.global.b16")
     assert name == "fp32" or uses(gemm, "mma.sync" if name == "few_rows" else "wgmma.mma_async")
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"])
+def test_tma_is_used_from_hopper_on(target):
+    (gemm,) = reports(target)["plain"]
+    has_tma = DEVICES[target].capability >= (9, 0)
+    assert bool(uses(gemm, TMA_LOAD)) == bool(uses(gemm, TMA_STORE)) == has_tma
+
+
+@pytest.mark.parametrize("name", TMA_STORES)
+def test_tiles_and_their_steps_are_one_loop_of_asynchronous_mmas(name):
+    (gemm,) = reports("sm_90")[name]
+    assert gemm["loops"] == 1
+    assert gemm["mmas_in_flight"] == 1
+
+
+def test_two_small_ctas_share_an_sm():
+    (gemm,) = reports("sm_90")["paired"]
+    assert 2 * gemm["shared"] + 1024 <= DEVICES["sm_90"].shared_memory  # the driver's, per CTA
 
 
 def test_activations_move_16_bytes_at_a_time():
@@ -115,3 +148,4 @@ def test_split_k_starts_its_sum_early_from_hopper_on(target, early):
 def test_new_sizes_and_group_counts_compile_nothing_new():
     kernels = reports("sm_90")["sizes"]
     assert len({kernel["hash"] for kernel in kernels}) == len({k["name"] for k in kernels}) == 4
+    assert len({kernel["hash"] for kernel in reports("sm_90")["tma_sizes"]}) == 1

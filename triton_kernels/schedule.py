@@ -73,12 +73,34 @@ def _starts(extents: tl.tensor, groups: Groups, group: tl.tensor, floor: tl.tens
 
 
 @triton.jit
+def _is_permutation(table: tl.tensor, order: tl.tensor, groups: Groups) -> tl.tensor:
+    """Whether the order names every group. LENGTH holds the marks meanwhile."""
+    lanes, total = tl.arange(0, SLOTS), groups.total
+    for first in range(0, total, SLOTS):
+        tl.store(entry(table, total, LENGTH, first + lanes), 0, first + lanes < total)
+    tl.debug_barrier()  # the zeros, before other threads' marks
+    for first in range(0, total, SLOTS):
+        live = first + lanes < total
+        group = _load_clamped(order, groups.order_stride, first + lanes, live, total - 1)
+        tl.atomic_or(entry(table, total, LENGTH, group), 1, live, sem="relaxed")
+    tl.debug_barrier()  # the marks, before other threads' loads
+    named = 0
+    for first in range(0, total, SLOTS):
+        marks = entry(table, total, LENGTH, first + lanes)
+        named += tl.sum(tl.load(marks, first + lanes < total, other=0, volatile=True))
+    tl.debug_barrier()  # those loads, before the lengths that replace the marks
+    return named == total
+
+
+@triton.jit
 def _fill_table(
     table: tl.tensor, extents: tl.tensor, order: tl.tensor, signals: tl.tensor, groups: Groups
 ) -> None:
     lanes = tl.arange(0, SLOTS)
     total = groups.total
     floor = 0
+    if order is not None:
+        ordered = _is_permutation(table, order, groups)
     if groups.cumulative and order is not None:
         # The starts are found in group order and read in slot order; DONE holds them meanwhile.
         for first in range(0, total, SLOTS):
@@ -93,7 +115,8 @@ def _fill_table(
         live = slot < total
         group = slot
         if order is not None:
-            group = _load_clamped(order, groups.order_stride, slot, live, total - 1)
+            wanted = _load_clamped(order, groups.order_stride, slot, live, total - 1)
+            group = tl.where(ordered, wanted, slot)
         start = tl.zeros_like(slot)
         if groups.cumulative:
             end = _extent(extents, groups, group + 1, live)

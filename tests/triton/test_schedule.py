@@ -38,21 +38,24 @@ def schedule(grouping, groups, out, extents=None, order=None, signals=None, **ch
 
 
 def table_of(ranges, order=None):
-    order = range(len(ranges)) if order is None else order.clamp(0, len(ranges) - 1).tolist()
+    order = [] if order is None else order.tolist()
+    order = order if sorted(order) == list(range(len(ranges))) else range(len(ranges))
     starts, lengths = zip(*(ranges[group] for group in order), strict=True)
     tile_ends = itertools.accumulate(-(-length // TILE_ROWS) for length in lengths)
     return [0, 0, 0, 0, *tile_ends, *order, *starts, *lengths, *[0] * len(ranges)]
 
 
 @pytest.mark.parametrize("groups", [1, 7, 1100])
-@pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.parametrize("ordered", [None, "shuffled", "with a repeat"])
 def test_offsets_become_disjoint_ranges_and_the_rest_is_zeroed(device, groups, ordered):
     torch.manual_seed(groups)
     m = 2000
     offsets = torch.randint(20, m - 30, (groups + 1,)).sort().values
     offsets[2::5] -= 40
     offsets[3::7] = -(2**40)
-    order = strided(torch.randperm(groups + 2)[:groups] - 1, device) if ordered else None
+    order = strided(torch.randperm(groups), device) if ordered else None
+    if ordered == "with a repeat":
+        order[-1] = order[0]
     out = torch.ones(m, 24, dtype=torch.float16, device=device)
 
     table = schedule(Grouping.VARLEN_M, groups, out, strided(offsets, device), order, zero_out=True)

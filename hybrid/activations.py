@@ -3,9 +3,9 @@
 An elementwise function returns ``(y, dy/dx)`` and a gated one ``(y, dy/dgate, dy/dup)``. Forward
 kernels drop the derivatives and their compilers remove the dead code.
 
-The bodies may use arithmetic, comparisons, float literals, each other, and four maths names:
-``sigmoid``, ``exp``, ``erf`` and ``where``. Those are torch's here; `bind` swaps in a kernel
-language's. Clamps are spelled with ``where`` so that NaN passes through them.
+The bodies may use arithmetic, comparisons, float literals, each other, and five maths names:
+``sigmoid``, ``cosigmoid``, ``exp``, ``erf`` and ``where``. Those are torch's here; `bind` swaps in
+a kernel language's. Clamps are spelled with ``where`` so that NaN passes through them.
 """
 
 from collections.abc import Callable, Mapping
@@ -14,6 +14,11 @@ from types import FunctionType
 from typing import Any
 
 from torch import erf, exp, sigmoid, where
+
+
+def cosigmoid(x: Any) -> Any:
+    """``1 - sigmoid(x)``, without the cancellation."""
+    return sigmoid(-x)
 
 
 def _identity(x: Any) -> Any:
@@ -35,11 +40,12 @@ def _gelu(x: Any) -> Any:
 
 
 def _gelu_tanh(x: Any) -> Any:
-    # (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its relative accuracy in the left tail.
+    # (1 + tanh(z)) / 2 is sigmoid(2z), which keeps its relative accuracy in the left tail.
     square = x * x
-    s = sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * square))
+    u = x * (1.5957691216057308 + 0.07135481627260025 * square)
+    s = sigmoid(u)
     y = x * s
-    return y, s + (y - y * s) * (1.5957691216057308 + 0.21406444881780076 * square)
+    return y, s + y * cosigmoid(u) * (1.5957691216057308 + 0.21406444881780076 * square)
 
 
 def _silu(x: Any) -> Any:

@@ -14,6 +14,11 @@ def _exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _cosigmoid(x: tl.tensor) -> tl.tensor:
+    return tl.sigmoid(-x)
+
+
+@triton.jit
 def _erf(x: tl.tensor) -> tl.tensor:
     return tl.erf(x)
 
@@ -26,6 +31,7 @@ def _where(condition: tl.tensor, x: tl.tensor, y: tl.tensor) -> tl.tensor:
 # Triton evaluates annotations, so `Any` must be a name that it knows. Its interpreter needs `tl`.
 MATHS = {
     "sigmoid": tl.sigmoid,
+    "cosigmoid": _cosigmoid,
     "exp": _exp,
     "erf": _erf,
     "where": _where,

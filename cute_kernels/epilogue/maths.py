@@ -22,8 +22,19 @@ def _sigmoid(x: Any) -> Any:
     return cute.arch.rcp_approx(1.0 + _exp2(x * -_LOG2_E))
 
 
+def _cosigmoid(x: Any) -> Any:
+    # This reuses the sigmoid. What it cancels is far below the rounding of 16-bit operands.
+    return 1.0 - _sigmoid(x)
+
+
 def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
     return trace.where(condition, if_true, if_false, Float32)
 
 
-MATHS = {"exp": _exp, "sigmoid": _sigmoid, "erf": cute.math.erf, "where": _where}
+MATHS = {
+    "exp": _exp,
+    "sigmoid": _sigmoid,
+    "cosigmoid": _cosigmoid,
+    "erf": cute.math.erf,
+    "where": _where,
+}

@@ -80,6 +80,17 @@ def test_expanded_gradient(run):
     assert_same_bits(run("dactivation", grad, x, "silu"), expected)
 
 
+@pytest.mark.parametrize("spread", [3, 5, 10])
+def test_the_fp32_gradient_of_the_tanh_gelu_on_wide_inputs(run, spread):
+    x, grad = (torch.randn(64, 2048, device=DEVICE) * scale for scale in (spread, 1))
+    exact = reference.dactivation(grad.double(), x.double(), "gelu_tanh")
+    ours, own = (
+        run("dactivation", grad, x, "gelu_tanh"),
+        reference.dactivation(grad, x, "gelu_tanh"),
+    )
+    assert (ours - exact).norm(dim=1).max() <= 2 * (own - exact).norm(dim=1).max()
+
+
 @pytest.mark.parametrize("name", ["relu", "relu_sq", "gelu", "swiglu"])
 def test_activations_pass_nan_on(run, name):
     x = randn(ROWS, WIDTH)

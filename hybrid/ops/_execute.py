@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
+from torch._prims_common import make_contiguous_strides_for
 
 from .. import routes
 from .._settings import checking_indices, forced_backend
@@ -42,6 +44,7 @@ class _Plan(NamedTuple):
     geometry: Geometry
     gpu: int | None
     check_overlap: Callable[[Call], None] | None  # None if the caller passes no output
+    strides: tuple[int, ...] = ()  # of a plain product
 
 
 _plans: dict[Any, _Plan] = {}
@@ -67,12 +70,18 @@ def plain_product(a: Any, b: Any, backend: str | None) -> Tensor | None:
     plan = _plans.get(key)
     if plan is None:
         call = _PLAIN_CALL._replace(a=a, b=b, backend=backend)
-        plan = _remember(key, _make_plan(call))
-    launch, geometry, gpu, _ = plan
-    if gpu is not None and gpu != torch._C._cuda_getDevice():
+        plan = _make_plan(call)
+        strides = make_contiguous_strides_for(plan.geometry.product)
+        plan = _remember(key, plan._replace(strides=strides))
+    launch, geometry, gpu, _, strides = plan
+    if gpu is None:
+        out = a.new_empty(geometry.product)
+    elif gpu == torch._C._cuda_getDevice():
+        # As inductor allocates: it skips the dispatcher, which is half of the time of `empty`.
+        out = _empty_strided_cuda(geometry.product, strides, dtype)
+    else:
         return None
-    out = a.new_empty(*geometry.product)
-    launch(tuple.__new__(Operands, (a, b, out, *_NO_OTHER_OPERANDS)))
+    launch(tuple.__new__(Operands, (a, b, out) + _NO_OTHER_OPERANDS))  # noqa: RUF005 - faster
     return out
 
 
@@ -99,7 +108,7 @@ def execute(call: Call) -> Results:
         raise
     if plan is None:
         plan = _remember(key, _make_plan(call))
-    launch, geometry, gpu, check_overlap = plan
+    launch, geometry, gpu, check_overlap, _ = plan
     if checking_indices():
         _check_indices(call, geometry)
     if check_overlap is not None:

@@ -65,6 +65,7 @@ class Geometry(NamedTuple):
     slice_k: Number = 0  # the depth of one split-K slice: a multiple of tile_k, or all of K
     clusters: Number = 0  # how many are launched
     dynamic: Number = 0
+    dependent: Number = 0  # whether the launch may start before the last one has ended
     signal_total: Number = 0
     grid: Grid = Grid.of(1, 1, 1, True, 1, False)
     a: Extent = Extent()

@@ -14,3 +14,9 @@ def product_column(variant: Variant, n: Any, tile: Any, column: Any) -> tuple[An
     half, up = n >> 1, column >= variant.tile_cols
     column = tile * variant.tile_cols + where(up, column - variant.tile_cols, column)
     return where(up, column + half, column), column < half
+
+
+def nearest_column(variant: Variant, n: Any, tile: Any, column: Any) -> Any:
+    """As `product_column`, with b's last column for one that is past its end."""
+    column, _ = product_column(variant, n, tile, column)
+    return where(column < n, column, n - 1)

@@ -1,4 +1,4 @@
-"""The copy warps, which add to each stage what TMA cannot: a gathered a, and FP8 scales.
+"""The copy warps, which add to each stage what TMA cannot: a gathered a, and scales.
 
 Each warp serves consecutive lines of a's panel. Its lanes hold those lines' indices in a, 32 to a
 register, with -1 for a line that reads as zeros.
@@ -10,14 +10,13 @@ from typing import Any
 from cutlass import Int32, Int64, Uint32, cute
 
 from . import ptx
-from .arguments import Arguments, ScaleSteps
-from .columns import product_column
+from .arguments import Arguments
 from .load import COPY_WARPS, Stages
-from .panel import SCALE_RUN
 from .ring import Cursor, barrier_at
+from .scale_copies import ByteScales, FloatScales
 from .schedulers.queue import Tile
-from .trace import Var, clamp, either, times, when, where
-from .variant import ITEM_BYTES, SCALE_DEPTH
+from .trace import Var, clamp, either, times, where
+from .variant import ITEM_BYTES
 
 
 class _Share:
@@ -28,7 +27,7 @@ class _Share:
         extent = arguments.geometry.a
         self._inner_size, self._sources = stages.a.inner_outer(extent.rows, extent.cols)
         self._lines = stages.a.outer // COPY_WARPS
-        self.warp, self.first_line = warp, warp * self._lines
+        self._first_line = warp * self._lines
         items, lane = 16 // stages.a.item_bytes, cute.arch.lane_idx()
         lanes_per_line = stages.a.inner // items
         self._my_line = lane >> (lanes_per_line.bit_length() - 1)
@@ -36,13 +35,14 @@ class _Share:
         self._copies = range(0, self._lines, 32 // lanes_per_line) if self._index_dtype else []
         # The copies whose sources are worked out ahead of time, as far as registers allow.
         per_stage = stages.variant.grouping == "cu_seqlens_k" or len(self._copies) > 16
-        self._held = self._copies[: 0 if stages.variant.b_scales else 8 if per_stage else 16]
+        scaled = stages.variant.b_scales or stages.variant.decoding
+        self._held = self._copies[: 0 if scaled else 8 if per_stage else 16]
 
     def fetch_indices(self, first: Any, end: Any) -> list[Any]:
         """For the panel that starts at line `first` of the gathered a, which ends at `end`."""
         arguments, indices = self._arguments, []
         for line in range(0, self._lines, 32):
-            entry = first + self.first_line + line + cute.arch.lane_idx()
+            entry = first + self._first_line + line + cute.arch.lane_idx()
             if self._index_dtype:
                 address = arguments.at.a_idx + arguments.geometry.a_idx.item * entry
                 size = ITEM_BYTES[self._index_dtype]
@@ -69,7 +69,7 @@ class _Share:
 
     def gather(self, base: Any, start_of: Callable[[int], Any], first_inner: Any) -> None:
         panel, inner = self._panel, first_inner + self._my_inner
-        offset = panel.offset(*panel.row_col(self._my_inner, self.first_line + self._my_line))
+        offset = panel.offset(*panel.row_col(self._my_inner, self._first_line + self._my_line))
         origin = self._arguments.at.a + Int64(inner) * panel.item_bytes
         size = Int32(self._inner_size)
         targets = {i: panel.address(base, offset, *panel.row_col(0, i)) for i in self._copies}
@@ -86,71 +86,17 @@ class _Share:
                 ptx.copy_async(target, source, 16, where(start >= 0, valid_bytes, 0))
 
 
-class _Scales:
-    """One warp's scales of a tile. Those of rows and columns that do not exist are zero.
-
-    Scales are row-major, so a stage's worth would take a sector from every row. They are therefore
-    fetched a run of stages ahead, with neighbouring lanes along K.
-    """
-
-    def __init__(
-        self, stages: Stages, arguments: Arguments, tile: Tile, share: _Share, rows: list[Any]
-    ) -> None:
-        self._stages, self._arguments, self._tile = stages, arguments, tile
-        self._share, self._rows = share, rows
-
-    def copy(self, first_slot: Any, first_block: Any) -> None:
-        """Call it with the stage of `first_block` free: the run's slots then are, too."""
-        stages, tile = self._stages, self._tile
-        # Read afresh, or every address below is hoisted out of the K loop, and spilled.
-        lane = ptx.asm("mov.u32 $0, %laneid;", results=[Int32])[0]
-        variant, at, geometry = stages.variant, self._arguments.at, self._arguments.geometry
-        ahead, my_line = lane & (SCALE_RUN - 1), lane >> (SCALE_RUN.bit_length() - 1)
-        slot = first_slot + ahead
-        for_a, for_b = stages.scales(
-            where(slot < stages.scale_slots, slot, slot - stages.scale_slots)
-        )
-        in_tile = first_block + ahead < stages.blocks(tile)
-        block = (tile.first_k >> (SCALE_DEPTH.bit_length() - 1)) + first_block + ahead
-
-        def copy_lines(to: Any, origin: Any, steps: ScaleSteps, lines: Any, count: Any) -> None:
-            """Lane i holds the i-th of `lines`, of which the first `count` have a place."""
-            origin = origin + steps.group * tile.group + steps.block * block
-            for i in times(clamp((count * SCALE_RUN + 31) >> 5, 0, SCALE_RUN)):
-                place = i * (32 // SCALE_RUN) + my_line
-                line = cute.arch.shuffle_sync(lines, place)
-                source = origin + steps.line * (line >> Int32(steps.shift))
-                ptx.copy_async(
-                    to + 4 * place, source, 4, where(line >= 0, 4, 0), in_tile & (place < count)
-                )
-
-        for i, rows in enumerate(self._rows):
-            first = self._share.first_line + 32 * i
-            copy_lines(for_a + 4 * first, at.a_scales, geometry.a_scales, rows, Int32(32))
-        entries = variant.tile_n // variant.cols_per_scale
-        for first in range(0, entries, 32 * COPY_WARPS):
-            first = first + 32 * self._share.warp
-            column = (first + lane) * variant.cols_per_scale
-            column, exists = product_column(variant, geometry.n, tile.n, column)
-            columns = where(exists, column, -1)
-            copy_lines(for_b + 4 * first, at.b_scales, geometry.b_scales, columns, entries - first)
-
-
 def copy_stages(stages: Stages, arguments: Arguments, tiles: Iterator[Tile], warp: Any) -> None:
     """A copy warp's whole life. `warp` counts from 0 to COPY_WARPS."""
     variant, cursor, share = stages.variant, Cursor(stages.count), _Share(stages, arguments, warp)
-    scale_cursor = Cursor(stages.scale_slots)
+    scales = None
+    if variant.b_scales or variant.decoding:
+        scales = (ByteScales if variant.decoding else FloatScales)(stages, arguments, warp)
 
-    def fill(
-        start_of: Callable[[int], Any], first_inner: Any, block: Any, scales: _Scales | None = None
-    ) -> None:
+    def fill(start_of: Callable[[int], Any], first_inner: Any) -> None:
         cursor.wait_emptied(stages.emptied)
         if variant.a_idx:
             share.gather(stages.base + cursor.slot * stages.bytes, start_of, first_inner)
-        if scales:
-            with when((block & (SCALE_RUN - 1)) == 0):
-                scales.copy(scale_cursor.slot, block)
-            scale_cursor.advance()
         # Each thread arrives when its own copies have landed, beside TMA's bytes.
         cute.arch.cp_async_mbarrier_arrive_noinc(barrier_at(cursor.barrier(stages.filled)))
         cursor.advance()
@@ -164,14 +110,17 @@ def copy_stages(stages: Stages, arguments: Arguments, tiles: Iterator[Tile], war
             for block in times(stages.blocks(tile)):
                 start_of = share.spread(share.checked([index.get() for index in coming]))
                 following = share.fetch_indices(tile.first_k + (block + 1) * variant.tile_k, end)
-                fill(start_of, row, block)
+                fill(start_of, row)
                 for index, value in zip(coming, following, strict=True):
                     index.set(value)
         else:
             indices = share.checked(share.fetch_indices(row, tile.first_row + tile.rows))
-            scales = _Scales(stages, arguments, tile, share, indices) if variant.b_scales else None
+            if scales:
+                scales.begin(tile, indices)
             start_of = share.spread(indices)
             for block in times(stages.blocks(tile)):
-                fill(start_of, tile.first_k + block * variant.tile_k, block, scales)
+                fill(start_of, tile.first_k + block * variant.tile_k)
+                if scales:
+                    scales.follow(block)
     cute.arch.cp_async_commit_group()
     cute.arch.cp_async_wait_group(0)

@@ -66,8 +66,10 @@ def compile_kernel(variant: Variant, arch: str, options: str = "") -> Any:
             cluster=[variant.cluster_size, 1, 1] if variant.cluster_size > 1 else None,
             smem=kernel.shared_memory,
             stream=stream,
-            min_blocks_per_mp=1,
-            use_pdl=True,
+            min_blocks_per_mp=kernel.residents,
+            # Left to itself, the DSL would ask a GPU, and there may be none.
+            preferred_smem_carveout=100 if kernel.residents > 1 else None,
+            use_pdl=geometry.dependent,
         )
 
     return cute.compile(

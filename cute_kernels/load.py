@@ -10,10 +10,11 @@ from .panel import SCALE_RUN, operand_panels, scale_bytes
 from .ring import BARRIER_BYTES, Cursor, arrive, barrier_at, init_barriers
 from .schedulers.queue import Tile, cluster_position
 from .tma import Descriptors, Place, Route
-from .trace import one_lane, times
+from .trace import Var, one_lane, times, when
 from .variant import Variant
 
 COPY_WARPS = 2
+_HEAD_START = 256  # of K
 
 
 def operand_routes(variant: Variant) -> tuple[Route | None, Route]:
@@ -25,7 +26,8 @@ def operand_routes(variant: Variant) -> tuple[Route | None, Route]:
     overhang = None if variant.amax else "col"
     # Where a tile is gates and then ups, the first CTA of a pair holds the gates.
     one_half = variant.mma_ctas > 1 and variant.gated_product and variant.gate_halves
-    return route_a, Route(b, ragged, variant.cluster_m // variant.mma_ctas, overhang, one_half)
+    sharers = variant.cluster_m // variant.mma_ctas
+    return route_a, Route(b, ragged, sharers, overhang, one_half, reads_ahead=not variant.decoding)
 
 
 def cta_mask(count: int, stride: int, index: Any, indices: int, step: int) -> Any:
@@ -47,7 +49,7 @@ class Stages:
         self.count = count
         self.a, self.b = operand_panels(variant)
         self.bytes = self.a.bytes + self.b.bytes
-        self.scale_slots = count + SCALE_RUN - 1
+        self.scale_slots = count + SCALE_RUN
         self.base = base
         self.filled = barriers
         self.emptied = barriers + count * BARRIER_BYTES
@@ -59,13 +61,19 @@ class Stages:
         init_barriers(self.emptied, self.count, consumer_warps * self.variant.cluster_size)
 
     def scales(self, slot: Any) -> tuple[Any, Any]:
-        """The addresses of a scale slot's fp32 scales: one per row of a, and b's."""
+        """The addresses of a scale slot's scales: a's, which are one for each row, and b's."""
         first = self.base + self.count * self.bytes + slot * scale_bytes(self.variant)
-        return first, first + 4 * self.variant.tile_m
+        return first, first + (0 if self.variant.decoding else 4 * self.variant.tile_m)
 
     def blocks(self, tile: Tile) -> Any:
         """How many stages a tile takes."""
         return (tile.depth + (self.variant.tile_k - 1)) >> (self.variant.tile_k.bit_length() - 1)
+
+    def wait_filled(self, cursor: Cursor) -> None:
+        """Called by whoever multiplies a stage."""
+        cursor.wait_filled(self.filled)
+        if self.variant.a_idx:  # cp.async wrote through another proxy than the MMA reads through
+            cute.arch.fence_view_async_shared()
 
     def release(self, slot: Any) -> None:
         """Called by each consumer warp once it has read a stage."""
@@ -85,7 +93,7 @@ def load_with_tma(
     m, n = cluster_position(variant)
     same_rows = cta_mask(variant.cluster_n, variant.cluster_m, m, variant.cluster_m, 1)
     same_cols = cta_mask(route_b.sharers, variant.mma_ctas, n, variant.cluster_n, variant.cluster_m)
-    half = 0
+    half, issued = 0, Var(0)
     if variant.mma_ctas > 1:  # b is shared with the same CTA of the other pairs
         m, half = m >> 1, m & 1
         same_cols = Int32(same_cols) << half
@@ -100,11 +108,17 @@ def load_with_tma(
             k = tile.first_k + block * variant.tile_k
             base, filled = stages.base + cursor.slot * stages.bytes, cursor.barrier(stages.filled)
             cursor.wait_emptied(stages.emptied)
+            if variant.decoding:
+                # Decoding is slower than DRAM, so the sooner it starts the better. Later stages
+                # would hold up the first, and its scales.
+                with when(issued.get() == _HEAD_START // variant.tile_k):
+                    cute.arch.mbarrier_wait(barrier_at(stages.filled), 0)
+                issued.set(issued.get() + 1)
             with one_lane():
                 if load_more:  # first, as it adds to the bytes that the barrier expects
                     load_more(tile, k, cursor)
                 cute.arch.mbarrier_arrive_and_expect_tx(barrier_at(filled), expected)
-                place = in_b._replace(row=k)
+                place = in_b._replace(row=k >> 1 if variant.decoding else k)
                 route_b.load(descriptors.b, place, base + stages.a.bytes, filled, m, same_cols)
                 if route_a:
                     route_a.load(descriptors.a, in_a._replace(col=k), base, filled, n, same_rows)

@@ -79,13 +79,16 @@ class Panel:
 def operand_panels(variant: Variant) -> tuple[Panel, Panel]:
     """One pipeline stage of a and of b."""
     halves = variant.gated_product and variant.gate_halves and variant.mma_ctas == 1
+    depth = variant.tile_k // 2 if variant.decoding else variant.tile_k
     return (
         Panel(variant.tile_m, variant.tile_k, variant.a),
-        Panel(variant.tile_k, variant.tile_n // variant.mma_ctas, variant.b, halves),
+        Panel(depth, variant.tile_n // variant.mma_ctas, variant.b, halves),
     )
 
 
 def scale_bytes(variant: Variant) -> int:
-    """What one stage's fp32 scales take: a's, b's, and padding that staggers the stages' banks."""
+    """What one stage's scales take: a's, b's, and padding that staggers the stages' banks."""
+    if variant.decoding:
+        return 4 * (variant.scale_words * variant.tile_n + 32 // SCALE_RUN)
     words = variant.tile_m + variant.tile_n // variant.cols_per_scale
     return 4 * (-(-words // 32) * 32 + 32 // SCALE_RUN) if variant.b_scales else 0

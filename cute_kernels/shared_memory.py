@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from .epilogue.buffers import Buffers
-from .panel import ALIGNMENT, SCALE_RUN, scale_bytes
+from .panel import ALIGNMENT, SCALE_RUN
 
 SHARED_MEMORY = 227 * 1024
-CONTROL_BYTES = 512  # barriers and the tile queue
+CONTROL_BYTES = 1024  # barriers and the tile queue
 
 
 @dataclass(frozen=True)
@@ -17,10 +17,11 @@ class Resources:
     stage_bytes: int  # scales included
     buffers: Buffers
     teams: int
+    scale_bytes: int = 0  # of a stage whose scales are fetched a run ahead
 
     @property
     def slots_at(self) -> int:
-        ahead = (SCALE_RUN - 1) * scale_bytes(self.buffers.variant)
+        ahead = SCALE_RUN * self.scale_bytes
         return -(-(self.stages * self.stage_bytes + ahead) // ALIGNMENT) * ALIGNMENT
 
     @property

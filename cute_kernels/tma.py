@@ -74,6 +74,7 @@ class Route:
     sharers: int = 1  # CTAs that each fetch a share of the panel and multicast it
     overhang: str | None = None
     one_half: bool = False  # the whole panel comes from one half of the matrix's columns
+    reads_ahead: bool = True  # whether L2 may fetch the next panel's line with this one's
 
     @property
     def _window(self) -> int:
@@ -138,7 +139,9 @@ class Route:
             [stride // 16 for _, stride in dimensions],
             [panel.line_items, self._lines_moved(extent)] + [1] * (len(dimensions) - 1),
             swizzle=_SWIZZLES[panel.line_bytes],
-            l2_promotion=_NEXT_LINE if panel.line_bytes == 128 else _WHOLE_LINE,
+            l2_promotion=_NEXT_LINE
+            if panel.line_bytes == 128 and self.reads_ahead
+            else _WHOLE_LINE,
         )
 
     def _boxes(self, place: Place, share: Any) -> Iterator[tuple[Any, list[Any]]]:

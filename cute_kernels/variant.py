@@ -1,7 +1,7 @@
 """Everything that a kernel is compiled for. Sizes, strides and the schedule are not among it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -40,6 +40,14 @@ class BlockScales(NamedTuple):
     values: int  # how many share a scale
 
 
+class Decoding(NamedTuple):
+    """The one-byte scales of an FP4 b, which Hopper's consumers decode to bf16 in registers."""
+
+    encoding: str  # "e8m0" or "e4m3"
+    values: int  # how many share a scale
+    skewed: bool  # whether a column's scales may start off a 4-byte boundary
+
+
 @dataclass(frozen=True)
 class Variant:
     """One kernel. A tensor's field is None where the kernel lacks it; vectors give a dtype."""
@@ -71,6 +79,7 @@ class Variant:
     # With FP8 operands: b has a scale per 128 columns, per column, or per column for all of K.
     b_scales: Literal["block", "column", "fixed"] | None = None
     block_scales: BlockScales | None = None
+    decoding: Decoding | None = None
     line_scales: bool = False  # Blackwell's FP8: an fp32 scale per row of a and per column of b
     quantize_to: str | None = None  # of postact, or of out in "dact"
 
@@ -107,4 +116,15 @@ class Variant:
     @property
     def copies(self) -> bool:
         """Whether some loads go by cp.async: a gathered a, or scales."""
-        return bool(self.a_idx or self.b_scales)
+        return bool(self.a_idx or self.b_scales or self.decoding)
+
+    @property
+    def scale_words(self) -> int:
+        """The aligned words that hold one column's scales in one stage of a decoded b."""
+        assert self.decoding
+        return self.tile_k // self.decoding.values // 4 + self.decoding.skewed
+
+    @property
+    def finished(self) -> "Variant":
+        """As the epilogue sees it. Teams that decode b each take half of the tile's columns."""
+        return replace(self, tile_n=self.tile_n // 2) if self.decoding else self

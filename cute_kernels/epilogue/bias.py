@@ -36,9 +36,12 @@ def share(buffers: Buffers, team: Team, values: list[Any]) -> None:
 
 def read(buffers: Buffers, team: Team, col: int) -> dict[int, Any]:
     """The bias of each of this thread's columns in a step."""
-    base, bias = team.bias + 4 * team.fragments.origin.col, {}
+    base = team.bias + 4 * team.fragments.origin.col
+    bias: dict[int, Any] = {}
     for i, (first, count) in enumerate(product_spans(buffers, col)):
-        for c in sorted({c & ~1 for _, c in team.fragments.cells(count)}):
-            pair = ptx.unpack(ptx.load_shared(base + 4 * (first + c), 8), "float32")
-            bias[i * count + c], bias[i * count + c + 1] = pair
+        cols = sorted({c for _, c in team.fragments.cells(count)})
+        run = 2 if 1 in cols else 1  # neighbouring columns, which one load serves
+        for c in cols[::run]:
+            words = ptx.load_shared(base + 4 * (first + c), 4 * run)
+            bias.update(enumerate(ptx.unpack(words, "float32"), i * count + c))
     return bias

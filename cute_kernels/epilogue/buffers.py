@@ -26,6 +26,13 @@ class Buffers:
     input_slots: int
     output_slots: int
     threads: int = TEAM_THREADS
+    held: int = 0  # steps of each part that wait in registers: see `Backlog`
+    spread: int = 1  # how many teams take turns along the rows
+
+    @property
+    def pitch(self) -> int:
+        """The rows from one of a team's blocks to its next."""
+        return self.rows * self.spread
 
     def _preact_panel(self, storage: Storage | None) -> Panel | None:
         width = self.cols * (2 if self.variant.activation.gated else 1)

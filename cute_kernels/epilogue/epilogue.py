@@ -5,6 +5,7 @@ TMA. Values are dictionaries from a cell to a register, so all indexing happens 
 """
 
 from collections.abc import Callable
+from functools import partial
 from operator import add
 from typing import Any
 
@@ -14,14 +15,15 @@ from .. import ptx
 from ..arguments import Arguments
 from ..columns import product_column
 from ..schedulers.queue import Tile
-from ..tma import Descriptors
+from ..tma import Descriptors, Place
 from ..trace import Var, when, where
 from . import bias, vectors
+from .backlog import Backlog
 from .buffers import Buffers
-from .fragment import Values
+from .fragment import Packed, Values
 from .gates import Gates
 from .maths import MATHS
-from .part import Part, Team, product_spans
+from .part import Part, Team, in_preact, product_spans
 from .quantize import quantize
 from .staging import epilogue_routes
 from .symmetric import emit_mirrored
@@ -48,6 +50,11 @@ class Epilogue:
         self._rows = sorted({row for row, _ in self._gates.cells})
         self._cols = range(0, self._variant.tile_cols, buffers.cols)
         self._steps = [(block, col) for block in range(team.blocks) for col in self._cols]
+        self.backlog = None
+        if buffers.held:
+            cells = (self._gates.preact_cells, self._gates.cells)
+            zeros = self._pack(*(dict.fromkeys(each, Float32(0.0)) for each in cells))
+            self.backlog = Backlog(buffers, team.staging, zeros, self._store)
 
     def begin(self, tile: Tile, row_in_tile: Any) -> Part:
         """Starts every load that the part needs. Call it before the mainloop."""
@@ -62,7 +69,7 @@ class Epilogue:
             beta = vectors.load_factor(at.beta, geometry.beta.group, tile.group, arguments.beta)
         row_scales = self._load_row_scales(tile, row, rows)
         biases = bias.fetch(self._buffers, self._team, arguments, tile)
-        part = Part(self._buffers, tile, row, rows, alpha, beta, row_scales, biases)
+        part = Part(self._buffers, tile, row, rows, has_columns, alpha, beta, row_scales, biases)
         for step in range(self._buffers.input_slots):
             self._request(part, step)
         return part
@@ -75,6 +82,8 @@ class Epilogue:
         for block in range(team.blocks):
             with when(part.has_rows(block)):
                 self._finish_block(part, block, accumulator, largest)
+        if self.backlog:
+            self.backlog.open(part)
         measured = variant.out if self._backward else variant.postact
         if variant.amax and measured:
             address = arguments.at.amax + arguments.geometry.amax.group * part.tile.group
@@ -86,7 +95,7 @@ class Epilogue:
     def _finish_block(
         self, part: Part, block: int, accumulator: ReadAccumulator, largest: Var
     ) -> None:
-        variant, first = self._variant, block * self._buffers.rows
+        variant, first = self._variant, block * self._buffers.pitch
         scales = {row: part.row_scales.get(first + row) for row in self._rows}
         sums = dict.fromkeys(self._rows, Float32(0.0))
         magnitudes = dict(sums)
@@ -161,7 +170,7 @@ class Epilogue:
         if dtype:
             base = self._arguments.at.row_scale + steps.group * tile.group
             for block in range(self._team.blocks):
-                for offset in (block * self._buffers.rows + r for r in self._rows):
+                for offset in (block * self._buffers.pitch + r for r in self._rows):
                     mine = offset + self._team.fragments.origin.row
                     address = base + steps.item * (tile.first_row + row + mine)
                     scales[offset] = vectors.load_item(address, dtype, mine < rows)
@@ -183,30 +192,38 @@ class Epilogue:
         if self._c and step < len(self._steps):
             block, col = self._steps[step]
             with when(part.has_rows(block)):
-                place = part.preact_place(block, col)
+                place = in_preact(self._buffers, part.place(block, col))
                 self._team.staging.request(self._c, self._descriptors.c, place)
 
     def _emit(self, part: Part, block: int, col: int, out: Values, postact: Values) -> None:
-        descriptors, second = self._descriptors, self._buffers.second_offset
         if self._variant.symmetric and self._out:
             place = part.place(block, col)
-            emit_mirrored(self._buffers, self._team, self._out, descriptors.out, place, out)
+            emit_mirrored(self._buffers, self._team, self._out, self._descriptors.out, place, out)
             return
 
-        writes = {}
-        if self._out:
-            writes[0] = self._gates.pack_preact(self._out.panel, out)
-        if self._postact:
-            writes[second] = self._gates.pack_postact(self._postact.panel, postact)
+        panels = self._pack(out, postact)
+        if self.backlog and self.backlog.holds(col):
+            self.backlog.keep(col, panels)
+            return
 
         def write(base: Any) -> None:
-            for offset, write_panel in writes.items():
-                write_panel(base + offset)
+            for offset, panel in panels.items():
+                panel.write(base + offset)
 
-        def store(base: Any) -> None:
-            if self._out:
-                self._out.store(descriptors.out, part.preact_place(block, col), base)
-            if self._postact:
-                self._postact.store(descriptors.postact, part.place(block, col), base + second)
+        self._team.staging.emit(write, partial(self._store, part.place(block, col)))
 
-        self._team.staging.emit(write, store)
+    def _pack(self, out: Values, postact: Values) -> dict[int, Packed]:
+        """By their offsets in an output slot."""
+        panels, second = {}, self._buffers.second_offset
+        if self._out:
+            panels[0] = self._gates.pack_preact(self._out.panel, out)
+        if self._postact:
+            panels[second] = self._gates.pack_postact(self._postact.panel, postact)
+        return panels
+
+    def _store(self, place: Place, base: Any) -> None:
+        descriptors, second = self._descriptors, self._buffers.second_offset
+        if self._out:
+            self._out.store(descriptors.out, in_preact(self._buffers, place), base)
+        if self._postact:
+            self._postact.store(descriptors.postact, place, base + second)

@@ -8,7 +8,17 @@ from ..panel import Panel
 
 Cell = tuple[int, int]  # a (row, column) offset from the thread's origin, known at compile time
 Values = dict[Cell, Any]  # of Float32
-Write = Callable[[Any], None]  # stores packed cells into the panel at an address
+Words = list[list[Any]]  # of Int32, for each store instruction
+
+
+class Packed(NamedTuple):
+    """Rounded cells, and the function that stores such words into the panel at an address."""
+
+    words: Words
+    put: Callable[[Any, Words], None]
+
+    def write(self, base: Any) -> None:
+        self.put(base, self.words)
 
 
 class Origin(NamedTuple):
@@ -30,7 +40,7 @@ class Fragments(Protocol):
     def read(self, panel: Panel, base: Any) -> Values:
         """Loads those cells of a panel."""
 
-    def pack(self, panel: Panel, values: Values) -> Write:
+    def pack(self, panel: Panel, values: Values) -> Packed:
         """Rounds those cells now, so that they take fewer registers until a slot is free."""
 
 
@@ -71,20 +81,18 @@ def read_cells(panel: Panel, base: Any, origin: Origin, cells: Iterable[Cell]) -
     return LoadedOnUse(panel, _runs(panel, cells), load)
 
 
-def packed(
-    panel: Panel, runs: Iterable[list[Cell]], values: Values
-) -> list[tuple[list[Cell], Any]]:
-    return [(run, ptx.pack([values[cell] for cell in run], panel.storage.dtype)) for run in runs]
+def rounded(panel: Panel, runs: Iterable[list[Cell]], values: Values) -> Words:
+    return [ptx.pack([values[cell] for cell in run], panel.storage.dtype) for run in runs]
 
 
-def pack_cells(panel: Panel, origin: Origin, values: Values) -> Write:
+def pack_cells(panel: Panel, origin: Origin, values: Values) -> Packed:
     """Rounds any cells, to be stored with plain instructions."""
-    thread, runs = panel.offset(*origin), packed(panel, _runs(panel, values), values)
+    thread, runs = panel.offset(*origin), list(_runs(panel, values))
 
-    def write(base: Any) -> None:
-        for run, words in runs:
+    def put(base: Any, words: Words) -> None:
+        for run, some in zip(runs, words, strict=True):
             ptx.store_shared(
-                panel.address(base, thread, *run[0]), words, len(run) * panel.item_bytes
+                panel.address(base, thread, *run[0]), some, len(run) * panel.item_bytes
             )
 
-    return write
+    return Packed(rounded(panel, runs, values), put)

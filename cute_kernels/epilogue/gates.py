@@ -4,7 +4,7 @@ from typing import Any
 
 from ..panel import Panel
 from .buffers import Buffers
-from .fragment import Cell, Fragments, Origin, Values, Write, pack_cells, read_cells
+from .fragment import Cell, Fragments, Origin, Packed, Values, pack_cells, read_cells
 
 
 class Gates:
@@ -46,12 +46,12 @@ class Gates:
             return read_cells(panel, base, self._doubled_origin(), self.preact_cells)
         return self._fragments.read(panel, base)
 
-    def pack_preact(self, panel: Panel, values: Values) -> Write:
+    def pack_preact(self, panel: Panel, values: Values) -> Packed:
         if self._doubled:
             return pack_cells(panel, self._doubled_origin(), values)
         return self._fragments.pack(panel, values)
 
-    def pack_postact(self, panel: Panel, values: Values) -> Write:
+    def pack_postact(self, panel: Panel, values: Values) -> Packed:
         if self._halved:
             row, col = self._fragments.origin
             return pack_cells(panel, Origin(row, col >> 1), values)

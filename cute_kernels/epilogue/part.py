@@ -34,28 +34,29 @@ class Part:
     tile: Tile
     row: Any  # its first row, within the group
     rows: Any  # the group's rows from `row` on; at most 0 if the part lies outside the output
+    has_columns: Any
     alpha: Any  # None stands for 1, here and for the other factors
     beta: Any
     row_scales: dict[int, Any]  # by offset from the thread's first row
     bias: list[Any]
 
     def has_rows(self, block: int) -> Any:
-        return self.rows > block * self.buffers.rows
+        return self.rows > block * self.buffers.pitch
 
     def place(self, block: int, col: int) -> Place:
         """Where a step lies in postact."""
         tile, variant = self.tile, self.buffers.variant
         return Place(
-            tile.first_row + self.row + block * self.buffers.rows,
+            tile.first_row + self.row + block * self.buffers.pitch,
             tile.n * variant.tile_cols + col,
             tile.slot if variant.split_k else tile.group,
             tile.first_row + tile.rows,
         )
 
-    def preact_place(self, block: int, col: int) -> Place:
-        """Where a step lies in c and out."""
-        place = self.place(block, col)
-        return place._replace(col=place.col * 2) if self.buffers.variant.activation.gated else place
+
+def in_preact(buffers: Buffers, place: Place) -> Place:
+    """Where the step at `place` lies in c and out."""
+    return place._replace(col=place.col * 2) if buffers.variant.activation.gated else place
 
 
 def product_spans(buffers: Buffers, col: int) -> list[tuple[int, int]]:

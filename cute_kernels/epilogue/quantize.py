@@ -11,7 +11,7 @@ from ..arguments import Arguments
 from ..trace import when, where
 from ..variant import QUANTIZED_BLOCKS
 from .fragment import Cell, Values
-from .part import Part, Team
+from .part import Part, Team, in_preact
 from .vectors import larger_magnitude, over_lanes
 
 _LARGEST = 448.0  # 1.75 × 2⁸
@@ -42,7 +42,8 @@ def quantize(
     choose, size = (_e8m0_scale, 1) if variant.quantize_to == "mxfp8" else (_fp32_scale, 4)
     preact = variant.epilogue == "dact"
     halves = preact and variant.gate_halves
-    place = part.preact_place(block, col) if preact and not halves else part.place(block, col)
+    place = part.place(block, col)
+    place = in_preact(buffers, place) if preact and not halves else place
     cols = geometry.n >> 1 if variant.gated_product else geometry.n
     if preact and variant.gate_interleave:
         cols = cols * 2

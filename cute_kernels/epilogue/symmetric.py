@@ -19,8 +19,8 @@ def emit_mirrored(
     assert mirror and mirror.rows == mirror.cols
 
     def write(base: Any) -> None:
-        fragments.pack(route.panel, values)(base)
-        fragments.pack(mirror, values)(base + second)
+        fragments.pack(route.panel, values).write(base)
+        fragments.pack(mirror, values).write(base + second)
         with when(place.row == place.col):
             team.staging.sync()  # the mirror is complete
             # Read as a row-major panel, the column-major one holds the transpose.
@@ -30,7 +30,7 @@ def emit_mirrored(
                 (r, c): where(below >= c - r, value, transposed[r, c], Float32)
                 for (r, c), value in values.items()
             }
-            fragments.pack(route.panel, lower)(base)
+            fragments.pack(route.panel, lower).write(base)
 
     def store(base: Any) -> None:
         with when(place.row >= place.col):

@@ -13,7 +13,7 @@ from cutlass import AddressSpace, Int32, cute
 from .. import ptx
 from ..arguments import Arguments
 from ..ring import BARRIER_BYTES, Cursor, arrive, barrier_at, init_barriers
-from ..trace import Var, until_done, when
+from ..trace import Var, until_done, when, where
 from ..variant import Variant
 from . import maps, table
 
@@ -97,11 +97,26 @@ def _indices(variant: Variant, arguments: Arguments, ready: Callable[[], None]) 
         index.set(geometry.clusters + cute.arch.shuffle_sync(taken.get(), 0))
 
 
-class TileQueue:
-    """`readers` warps of each CTA must iterate over `tiles` to the end."""
+def _shared_out(tile: Tile, m: Any, tile_m: int) -> Tile:
+    """A pair's last rows, if one CTA would have them all, as half a tile for each CTA.
 
-    def __init__(self, variant: Variant, base: Any, readers: int) -> None:
-        self._variant = variant
+    The first sees the group end early, and the second sees it start half a tile sooner.
+    """
+    start, half = tile.m * (2 * tile_m), tile_m // 2
+    uneven = (tile.rows > start + half) & (tile.rows <= start + tile_m)
+    back = where(uneven, m * half, 0)
+    rows = where(uneven & (m == 0), start + half, tile.rows + back)
+    return tile._replace(first_row=tile.first_row - back, rows=rows)
+
+
+class TileQueue:
+    """`readers` warps of each CTA must iterate over `tiles` to the end.
+
+    With `shares_out`, for kernels that skip the empty half of a tile, see `_shared_out`.
+    """
+
+    def __init__(self, variant: Variant, base: Any, readers: int, shares_out: bool = False) -> None:
+        self._variant, self._shares_out = variant, shares_out
         self._readers = readers
         self._entries = base
         self._filled = base + _DEPTH * _TILE_BYTES
@@ -157,4 +172,6 @@ class TileQueue:
         for words in until_done(receive, len(Tile._fields)):
             tile = Tile(*words)
             m, n = cluster_position(variant)
+            if self._shares_out:
+                tile = _shared_out(tile, m, variant.tile_m)
             yield tile._replace(m=tile.m * variant.cluster_m + m, n=tile.n * variant.cluster_n + n)

@@ -12,7 +12,7 @@ from typing import Any
 from cutlass import cute
 
 from ..epilogue.epilogue import ReadAccumulator
-from ..epilogue.fragment import Cell, Origin, Values, Write, pack_cells, read_cells
+from ..epilogue.fragment import Cell, Origin, Packed, Values, pack_cells, read_cells
 from ..panel import Panel
 from ..ring import BARRIER_BYTES, Cursor, init_barriers
 from ..trace import Var, one_lane, when
@@ -37,7 +37,7 @@ class RowFragments:
     def read(self, panel: Panel, base: Any) -> Values:
         return read_cells(panel, base, self.origin, self.cells(panel.cols))
 
-    def pack(self, panel: Panel, values: Values) -> Write:
+    def pack(self, panel: Panel, values: Values) -> Packed:
         return pack_cells(panel, self.origin, values)
 
 

@@ -38,6 +38,8 @@ _TMA_WARP, _MMA_WARP, _SCHEDULER_WARP, _FIRST_COPY_WARP = range(EPILOGUE_WARPS, 
 
 
 class Kernel:
+    residents = 1  # CTAs per SM
+
     def __init__(self, variant: Variant) -> None:
         resources = allot(variant)
         assert resources

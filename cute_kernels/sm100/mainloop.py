@@ -33,11 +33,6 @@ class TensorStages(Stages):
         blocks = super().blocks(tile)
         return where(blocks > 0, blocks, 1) if self.variant.grouping == "cu_seqlens_k" else blocks
 
-    def wait_filled(self, cursor: Cursor) -> None:
-        cursor.wait_filled(self.filled)
-        if self.variant.copies:  # cp.async wrote through another proxy than the MMA reads through
-            cute.arch.fence_view_async_shared()
-
 
 def relay(stages: TensorStages, pair: Pair, tiles: Iterator[Tile]) -> None:
     """The whole life of the MMA warp of a pair's second CTA."""

@@ -9,15 +9,17 @@ from typing import Any
 from cutlass import Int32
 
 from .. import ptx
+from ..epilogue.buffers import Buffers
 from ..epilogue.fragment import (
     Cell,
     LoadedOnUse,
     Origin,
+    Packed,
     Values,
-    Write,
+    Words,
     pack_cells,
-    packed,
     read_cells,
+    rounded,
 )
 from ..panel import Panel
 
@@ -60,14 +62,39 @@ class WarpgroupFragments:
 
         return LoadedOnUse(panel, self._squares(panel), load)
 
-    def pack(self, panel: Panel, values: Values) -> Write:
+    def pack(self, panel: Panel, values: Values) -> Packed:
         if panel.item_bytes != 2:
             return pack_cells(panel, self.origin, values)
-        squares = packed(panel, self._squares(panel), values)
+        squares = self._squares(panel)
 
-        def write(base: Any) -> None:
-            for cells, words in squares:
+        def put(base: Any, words: Words) -> None:
+            for cells, four in zip(squares, words, strict=True):
                 suffix, address = self._access(panel, base, cells)
-                ptx.asm(f"stmatrix.{suffix} [$0], {ptx.operands(1, 4)};", address, *words)
+                ptx.asm(f"stmatrix.{suffix} [$0], {ptx.operands(1, 4)};", address, *four)
 
-        return write
+        return Packed(rounded(panel, squares, values), put)
+
+
+class SwappedFragments:
+    """The layout when b is WGMMA's left operand, so that the accumulator is the transpose.
+
+    A thread holds rows 2 (l % 4) and the next of every eight, and two columns of every 64. Since
+    b comes through registers, those may be any two: `gap` apart, which pairs a gate with its up.
+    """
+
+    row_lanes = 0  # a row's columns lie in all four warps
+
+    def __init__(self, thread: Any, buffers: Buffers) -> None:
+        variant, self.rows = buffers.variant, buffers.rows
+        self.gap = 32 if variant.gated_product and variant.gate_interleave != 1 else 1
+        self.origin = Origin((thread & 3) << 1, (thread >> 2) << int(self.gap == 1))
+
+    def cells(self, cols: int) -> list[Cell]:
+        mine = [c + i for c in range(0, cols, 64) for i in (0, self.gap) if c + i < cols]
+        return [(r + i, c) for r in range(0, self.rows, 8) for i in (0, 1) for c in mine]
+
+    def read(self, panel: Panel, base: Any) -> Values:
+        return read_cells(panel, base, self.origin, self.cells(panel.cols))
+
+    def pack(self, panel: Panel, values: Values) -> Packed:
+        return pack_cells(panel, self.origin, values)

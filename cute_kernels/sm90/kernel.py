@@ -2,11 +2,12 @@
 
     warp 0      loads a and b by TMA, multicasting what a cluster shares
     warp 1      schedules tiles, in a cluster's first CTA
-    warps 2-3   copy by cp.async what TMA cannot: a gathered a, and FP8 scales
+    warps 2-3   copy by cp.async what TMA cannot: a gathered a, and the scales of FP8 or FP4
     warps 4-11  two consumer warpgroups: WGMMA, then the epilogue
 
-Cooperative consumers split each tile's rows. Ping-pong consumers take alternate tiles and take
-turns at the tensor cores, so that one's epilogue hides behind the other's MMAs.
+Cooperative consumers split each tile's rows, or its columns if they decode b. Ping-pong consumers
+take alternate tiles and take turns at the tensor cores, so that one's epilogue hides behind the
+other's MMAs.
 """
 
 from typing import Any
@@ -24,14 +25,14 @@ from ..panel import ALIGNMENT
 from ..ring import BARRIER_BYTES, arrive, barrier_at, init_barriers
 from ..schedulers.queue import QUEUE_BYTES, Tile, TileQueue
 from ..tma import Descriptors
-from ..trace import Var, either, one_lane, when
+from ..trace import Var, either, one_lane, when, where
 from ..variant import Variant
-from .fragments import WarpgroupFragments
+from .decoding import DecodingMainloop
+from .fragments import SwappedFragments, WarpgroupFragments
 from .mainloop import Mainloop
 from .promotion import PromotingMainloop
-from .resources import BLOCK_ROWS, CONSUMERS, allot, consumer_rows
+from .resources import BLOCK_ROWS, CONSUMERS, WARPS, allot, consumer_rows, registers, residents
 
-_WARPS = 4  # per warpgroup
 _TMA_WARP, _SCHEDULER_WARP, _FIRST_COPY_WARP = 0, 1, 2
 
 
@@ -42,25 +43,24 @@ class Kernel:
         resources = allot(variant)
         assert resources
         self.variant, self._resources = variant, resources
-        self.shared_memory = resources.bytes
+        self.shared_memory, self.residents = resources.bytes, residents(variant)
         self.routes = Descriptors(
             *load.operand_routes(variant), *epilogue_routes(resources.buffers)
         )
-        self._teams_per_tile = 1 if variant.pingpong else CONSUMERS
+        self._consumers_per_tile = 1 if variant.pingpong else CONSUMERS
 
     def run(self, arguments: Arguments, descriptors: Descriptors) -> None:
         variant = self.variant
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         self._set_up(warp, descriptors)
-        # The copy warps need the larger share. Either pair sums to the 3 × 168 of the launch.
-        producer_registers, consumer_registers = (40, 232) if variant.copies else (24, 240)
-        producer, consumer = either(warp < _WARPS)
+        producer_registers, consumer_registers = registers(variant, self._resources.buffers)
+        producer, consumer = either(warp < WARPS)
         with producer:
             cute.arch.setmaxregister_decrease(producer_registers)
             self._produce(warp, arguments, descriptors)
         with consumer:
             cute.arch.setmaxregister_increase(consumer_registers)
-            self._consume(warp - _WARPS, arguments, descriptors)
+            self._consume(warp - WARPS, arguments, descriptors)
         if variant.cluster_size > 1:
             # No CTA exits while a peer may still write to its shared memory or its barriers.
             cute.arch.cluster_arrive_relaxed()
@@ -68,15 +68,19 @@ class Kernel:
 
     def _set_up(self, warp: Any, descriptors: Descriptors) -> None:
         variant, resources = self.variant, self._resources
-        self._base = Int32(cute.arch.get_dyn_smem(Int8, ALIGNMENT).toint())
+        base = Int32(cute.arch.get_dyn_smem(Int8, ALIGNMENT).toint())
+        # Through a shuffle, or ptxas would derive it from a slow special register in every loop.
+        # The FP8 loop is the exception: its instructions are then scheduled worse.
+        self._base = base if variant.b_scales else cute.arch.make_warp_uniform(base)
         stage_barriers = QUEUE_BYTES
         turns = stage_barriers + 2 * resources.stages * BARRIER_BYTES
         inputs = turns + CONSUMERS * BARRIER_BYTES
-        input_count = CONSUMERS * resources.buffers.input_slots
+        input_count = resources.teams * resources.buffers.input_slots
         assert resources.control_at + inputs + input_count * BARRIER_BYTES <= resources.bytes
         control = self._base + resources.control_at
-        readers = 1 + CONSUMERS * _WARPS + (load.COPY_WARPS if variant.copies else 0)
-        self._queue = TileQueue(variant, control, readers)
+        readers = 1 + CONSUMERS * WARPS + (load.COPY_WARPS if variant.copies else 0)
+        paired = variant.ragged_rows and variant.cluster_m == 2 and variant.tile_m > BLOCK_ROWS
+        self._queue = TileQueue(variant, control, readers, shares_out=paired)
         self._stages = load.Stages(variant, resources.stages, self._base, control + stage_barriers)
         self._turns, self._input_barriers = control + turns, control + inputs
 
@@ -87,9 +91,9 @@ class Kernel:
         with when(warp == _SCHEDULER_WARP):
             self._queue.init()
         with when(warp == _FIRST_COPY_WARP):
-            self._stages.init(self._teams_per_tile * _WARPS)
+            self._stages.init(self._consumers_per_tile * WARPS)
         with when(warp == _FIRST_COPY_WARP + 1):
-            init_barriers(self._turns, CONSUMERS, _WARPS)
+            init_barriers(self._turns, CONSUMERS, WARPS)
             init_barriers(self._input_barriers, input_count, 1)
         # Every barrier of the cluster is initialised before any thread or TMA signals it.
         cute.arch.mbarrier_init_fence()
@@ -113,32 +117,56 @@ class Kernel:
             with when(warp >= _FIRST_COPY_WARP):
                 copy_stages(self._stages, arguments, self._queue.tiles(), warp - _FIRST_COPY_WARP)
 
-    def _consume(self, warp: Any, arguments: Arguments, descriptors: Descriptors) -> None:
-        variant, resources, buffers = self.variant, self._resources, self._resources.buffers
-        index, thread = warp >> 2, cute.arch.thread_idx()[0] & (TEAM_THREADS - 1)
-        rows = consumer_rows(variant)
-        first_row = 0 if variant.pingpong else index * rows
-        fragments = WarpgroupFragments(thread)
+    def _team(self, warp: Any) -> Team:
+        """The epilogue's team is the warpgroup, or the warp alone."""
+        resources, buffers = self._resources, self._resources.buffers
+        alone, thread = buffers.spread > 1, cute.arch.thread_idx()[0] & (buffers.threads - 1)
+        index = warp if alone else warp >> 2
         staging = Staging(
             buffers,
             self._base + resources.slots_at + index * buffers.bytes,
             self._input_barriers + index * buffers.input_slots * BARRIER_BYTES,
             index,
-            warp & (_WARPS - 1),
+            0 if alone else warp & (WARPS - 1),
         )
-        bias = self._base + resources.bias_at + index * buffers.bias_bytes
-        team = Team(thread, rows // BLOCK_ROWS, self._teams_per_tile, bias, fragments, staging)
+        return Team(
+            thread,
+            consumer_rows(self.variant) // buffers.pitch,
+            self._consumers_per_tile * buffers.spread,
+            self._base + resources.bias_at + index * buffers.bias_bytes,
+            SwappedFragments(thread, buffers)
+            if self.variant.decoding
+            else WarpgroupFragments(thread),
+            staging,
+        )
+
+    def _consume(self, warp: Any, arguments: Arguments, descriptors: Descriptors) -> None:
+        variant, buffers, team = self.variant, self._resources.buffers, self._team(warp)
+        index, rows = warp >> 2, consumer_rows(variant)
+        first_row = 0 if rows == variant.tile_m else index * rows
+        team_row = (warp & (buffers.spread - 1)) * buffers.rows
         epilogue = Epilogue(buffers, team, arguments, descriptors)
-        mainloop = (PromotingMainloop if variant.b_scales else Mainloop)(
-            self._stages, first_row, team.blocks, fragments
-        )
+        mainloop: Any
+        if isinstance(team.fragments, SwappedFragments):
+            mainloop = DecodingMainloop(self._stages, arguments, index, team.fragments)
+        else:
+            fragments = WarpgroupFragments(cute.arch.thread_idx()[0] & (TEAM_THREADS - 1))
+            mainloop = (PromotingMainloop if variant.b_scales else Mainloop)(
+                self._stages, first_row, team.blocks, fragments, epilogue.backlog
+            )
         turns = _Turns(self._turns, index) if variant.pingpong else None
 
         def compute(tile: Tile) -> None:
-            part = epilogue.begin(tile, first_row)
-            if turns:
-                turns.wait()
-            mainloop.run(self._stages.blocks(tile), part.rows, turns.pass_on if turns else _nothing)
+            if variant.decoding:
+                part = epilogue.begin(tile._replace(n=tile.n * CONSUMERS + index), 0)
+                mainloop.run(tile)
+            else:
+                part = epilogue.begin(tile, first_row + team_row)
+                # All warps of a consumer must agree on its rows. A part with no columns has none.
+                live = where(part.has_columns, tile.rows - tile.m * variant.tile_m - first_row, 0)
+                if turns:
+                    turns.wait()
+                mainloop.run(self._stages.blocks(tile), live, turns.pass_on if turns else _nothing)
             epilogue.finish(part, mainloop.read)
 
         owner = Var(0)
@@ -152,7 +180,9 @@ class Kernel:
             with theirs:
                 mainloop.skip(self._stages.blocks(tile))
             owner.set(owner.get() ^ 1)
-        staging.drain()
+        if epilogue.backlog:
+            epilogue.backlog.flush()
+        team.staging.drain()
 
 
 def _nothing() -> None:

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from cutlass import AddressSpace, Float32, cute
+from cutlass import AddressSpace, Float32, Int32, Uint32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils import hopper_helpers
 
 from .. import ptx
+from ..epilogue.backlog import Backlog
 from ..epilogue.fragment import Values
 from ..load import Stages
 from ..panel import ALIGNMENT, Panel
@@ -18,7 +19,7 @@ from .fragments import WarpgroupFragments
 from .resources import BLOCK_ROWS, mma_cols
 
 
-def _operand(stages: Stages, panel: Panel, base: Any, extent: int, k_major: bool) -> Any:
+def operand(stages: Stages, panel: Panel, base: Any, extent: int, k_major: bool) -> Any:
     """`extent` rows of a or columns of b, from `base` on, as an (extent, K, stage) tensor."""
     line, strip = panel.line_items, panel.line_items * panel.outer
     stage = stages.bytes // panel.item_bytes
@@ -46,9 +47,14 @@ class Mainloop:
     """Multiplies `blocks` blocks of 64 rows, from `first_row` of each tile on."""
 
     def __init__(
-        self, stages: Stages, first_row: Any, blocks: int, fragments: WarpgroupFragments
+        self,
+        stages: Stages,
+        first_row: Any,
+        blocks: int,
+        fragments: WarpgroupFragments,
+        backlog: Backlog | None,
     ) -> None:
-        variant = stages.variant
+        variant, self._backlog = stages.variant, backlog
         self._stages, self._fragments, self.cursor = stages, fragments, Cursor(stages.count)
         self._cols = mma_cols(variant)
         k_major = (variant.a.row_major, not variant.b.row_major)
@@ -70,12 +76,12 @@ class Mainloop:
         for block in range(blocks):
             corner = stages.a.inner_outer(first_row + block * BLOCK_ROWS, 0)
             base = stages.base + stages.a.unswizzled(*corner)
-            a = _operand(stages, stages.a, base, BLOCK_ROWS, k_major[0])
+            a = operand(stages, stages.a, base, BLOCK_ROWS, k_major[0])
             self._a.append(mma.make_fragment_A(share.partition_A(a)))
         self._b = []
         for col in range(0, variant.tile_n, self._cols):
             base = stages.base + stages.a.bytes + stages.b.unswizzled(*stages.b.inner_outer(0, col))
-            b = _operand(stages, stages.b, base, self._cols, k_major[1])
+            b = operand(stages, stages.b, base, self._cols, k_major[1])
             self._b.append(mma.make_fragment_B(share.partition_B(b)))
         self._first_row, self._steps = first_row, cute.size(self._b[0], mode=[2])
         self._sums = [[self._new_accumulator() for _ in self._b] for _ in self._a]
@@ -106,6 +112,8 @@ class Mainloop:
             else:
                 self._clear()
                 self._discard(count)
+                if self._backlog:
+                    self._backlog.flush()
                 issued()
 
     def _clear(self) -> None:
@@ -115,11 +123,21 @@ class Mainloop:
 
     def _multiply(self, blocks: int, count: Any, issued: Callable[[], None]) -> None:
         in_use = Var(self._issue(blocks, first=True))
-        for _ in times(count - 1):
-            slot = self._issue(blocks, first=False)
-            warpgroup.wait_group(1)  # the stage before this one has been read
-            self._stages.release(in_use.get())
-            in_use.set(slot)
+
+        def go_on(stages: Any) -> None:
+            for _ in times(stages):
+                slot = self._issue(blocks, first=False)
+                warpgroup.wait_group(1)  # the stage before this one has been read
+                self._stages.release(in_use.get())
+                in_use.set(slot)
+
+        if self._backlog:  # the last tile's stores are spread evenly among this one's stages
+            steps = self._backlog.steps
+            for step in times(steps):
+                self._backlog.emit(step)
+                go_on(Int32(Uint32(count - 1 + step) // steps))
+        else:
+            go_on(count - 1)
         issued()
         warpgroup.wait_group(0)
         self._stages.release(in_use.get())
@@ -127,7 +145,7 @@ class Mainloop:
     def _issue(self, blocks: int, first: bool) -> Any:
         """Starts the MMAs of the next stage, and returns its slot."""
         slot = self.cursor.slot
-        self.cursor.wait_filled(self._stages.filled)
+        self._stages.wait_filled(self.cursor)
         warpgroup.fence()
         for k in range(self._steps):
             for block in range(blocks):

@@ -43,9 +43,7 @@ class PromotingMainloop(Mainloop):
         self._tile_scales.skip(count)
 
     def _multiply(self, blocks: int, count: Any, issued: Callable[[], None]) -> None:
-        """The loop turns while a stage's last piece is in flight, so that the wait for the next
-        stage and the arithmetic on its descriptors hide behind that piece's MMAs.
-        """
+        """The loop turns while a stage's last piece is in flight, which hides its overhead."""
         stages, in_use = self._stages, Var(0)
         scales = Cursor(stages.scale_slots, self._tile_scales.slot)
         *others, last = product(range(blocks), range(len(self._b)))
@@ -59,12 +57,12 @@ class PromotingMainloop(Mainloop):
             self.cursor.advance()
 
         clear(self._partial)
-        self.cursor.wait_filled(stages.filled)
+        stages.wait_filled(self.cursor)
         start_stage()
         for _ in times(count - 1):
-            self.cursor.wait_filled(stages.filled)
             self._promote(*last, scales.slot)
             stages.release(in_use.get())
+            stages.wait_filled(self.cursor)
             scales.advance()
             start_stage()
         issued()

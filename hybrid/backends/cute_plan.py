@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -13,11 +12,13 @@ from ..config import GemmConfig
 from ..cute_kernels.arguments import Addresses, Extent, Geometry, ScaleSteps, Steps
 from ..cute_kernels.cache import load_kernel
 from ..cute_kernels.schedulers.maps import Grid
+from ..cute_kernels.sm90.resources import residents
 from ..cute_kernels.variant import Variant
 from ..device import Device
 from ..problem import Epilogue, Grouping, Matrix, Operands, Problem, Scales, Vector
 from . import Launch
 from .cute_problem import most_tiles, pitch, storage_of
+from .cute_schedule import starts_early
 from .schedule import plan_schedule
 from .triton import plan_finish
 
@@ -60,7 +61,7 @@ def _slices(problem: Problem, variant: Variant, wanted: int) -> tuple[int, int]:
     return depth, -(-problem.k // depth)
 
 
-def _geometry(problem: Problem, variant: Variant, config: GemmConfig) -> Geometry:
+def _geometry(problem: Problem, variant: Variant, config: GemmConfig, device: Device) -> Geometry:
     assert config.split_k and config.swizzle
     rows, cols = variant.tile_m * variant.cluster_m, variant.tile_n * variant.cluster_n
     slice_k, slices = _slices(problem, variant, config.split_k)
@@ -74,7 +75,9 @@ def _geometry(problem: Problem, variant: Variant, config: GemmConfig) -> Geometr
     )
     if problem.grouping is Grouping.VARLEN_M:
         grid = grid._replace(total=most_tiles(problem, rows, cols))
-    resident = problem.sm_count // variant.cluster_size
+    # A GPU spreads CTAs out before it doubles them up, so only `sm_count` CTAs leave SMs free.
+    per_sm = residents(variant) if problem.sm_count >= device.sm_count else 1
+    resident = per_sm * problem.sm_count // variant.cluster_size
     layouts: dict[str, Any] = {name: _steps(getattr(problem, name)) for name in _VECTORS}
     layouts |= {name: _extent(problem, name, problem.groups) for name in ("a", "b", "c", "postact")}
     return Geometry(
@@ -85,6 +88,7 @@ def _geometry(problem: Problem, variant: Variant, config: GemmConfig) -> Geometr
         slice_k=slice_k,
         clusters=min(resident, grid.total) if config.persistent else grid.total,
         dynamic=int(bool(config.dynamic)),
+        dependent=int(starts_early(problem, variant)),
         signal_total=problem.sm_count,
         grid=grid,
         out=_extent(problem, "out", problem.groups * slices),
@@ -99,7 +103,7 @@ def _plan_kernel(
     problem: Problem, variant: Variant, config: GemmConfig, device: Device, arch: str
 ) -> Callable[..., None]:
     """A function of the operands and, if there is a drow_scale, the address of its shares."""
-    geometry = tvm_ffi.convert(_geometry(problem, variant, config))
+    geometry = tvm_ffi.convert(_geometry(problem, variant, config, device))
     tabled = problem.grouping is not Grouping.BATCH or problem.group_order or config.dynamic
     schedule = plan_schedule(problem, variant.tile_m * variant.cluster_m) if tabled else None
     alpha_on_device, beta_on_device = problem.alpha is not None, problem.beta is not None
@@ -112,14 +116,15 @@ def _plan_kernel(
     ]
     absent = [0] * len(Addresses._fields[:-2])
 
-    @cache
-    def kernel(scaled: bool) -> Any:
-        return load_kernel(replace(variant, scaled=scaled), arch)
+    kernels: list[Any] = [None, None]  # without and with alpha and beta
+    on_device = alpha_on_device or beta_on_device
 
     def launch(operands: Any, drow_partials: int = 0) -> None:
         alpha = 1.0 if alpha_on_device else operands.alpha
         beta = 1.0 if beta_on_device or not uses_beta else operands.beta
-        function = kernel(alpha_on_device or beta_on_device or alpha != 1 or beta != 1)
+        scaled = on_device or alpha != 1 or beta != 1
+        if (function := kernels[scaled]) is None:
+            function = kernels[scaled] = load_kernel(replace(variant, scaled=scaled), arch)
         if _thread.device != index:
             # Encoding a descriptor needs a current context, which a new thread (autograd's, say)
             # lacks until its first launch.

@@ -10,8 +10,8 @@ import torch
 from ..activations import ACTIVATIONS
 from ..config import GemmConfig
 from ..cute_kernels.schedulers.maps import MAX_SEARCH, MAX_TILES
-from ..cute_kernels.variant import QUANTIZED_BLOCKS, Storage, Variant
-from ..formats import FP32
+from ..cute_kernels.variant import QUANTIZED_BLOCKS, Decoding, Storage, Variant
+from ..formats import E2M1, FP32
 from ..problem import Epilogue, Grouping, Matrix, Problem, Vector
 
 TILE_KNOBS = ("tile_m", "tile_n", "tile_k", "cluster_m", "cluster_n", "pingpong")
@@ -41,7 +41,7 @@ def _required_order(problem: Problem, name: str) -> bool | None:
     A group may begin or end anywhere, which TMA allows only along a strided dimension.
     """
     if name in ("a", "b") and problem.b_scales:
-        return name == "a"  # 8-bit MMAs read only along K
+        return name == "a"  # 8-bit MMAs, and the FP4 decoder, read only along K
     if problem.quantize_to and name == ("out" if problem.epilogue is Epilogue.DACT else "postact"):
         return True
     if problem.grouping is Grouping.VARLEN_K:
@@ -104,11 +104,41 @@ def _matrix_flaw(problem: Problem, name: str) -> str | None:
     return None
 
 
+def decodes(problem: Problem) -> bool:
+    """Whether b alone is quantized, to FP4."""
+    return problem.a_scales is None and problem.b.dtype is E2M1.native
+
+
+def _decoding_flaw(problem: Problem) -> str | None:
+    assert problem.b_scales
+    scales = problem.b_scales.matrix
+    if problem.a.dtype is not torch.bfloat16:
+        return f"an FP4 b is decoded to bfloat16, but a is {_name(problem.a)}"
+    if problem.epilogue is Epilogue.DACT or problem.quantize_to:
+        return "an FP4 b is not decoded in a GEMM that runs backward or quantizes its result"
+    if problem.grouping is Grouping.VARLEN_K or problem.symmetric:
+        return "an FP4 b is not decoded in a GEMM that is symmetric or grouped along K"
+    if problem.b_scales.swizzled or (scales.row_stride != 1 and scales.rows > 1):
+        return "the scales of b are not contiguous along K"
+    return None
+
+
+def _decoding(problem: Problem) -> Decoding | None:
+    if not (problem.b_scales and decodes(problem)):
+        return None
+    format, scales = problem.b_scales.format, problem.b_scales.matrix
+    assert format.block_k
+    in_words = scales.aligned and scales.col_stride % 4 == scales.group_stride % 4 == 0
+    return Decoding(format.scale.name, format.block_k, skewed=not in_words)
+
+
 def _operand_flaw(problem: Problem) -> str | None:
     scales = (problem.a_scales, problem.b_scales)
     if not any(scales):
         half = problem.a.dtype in (torch.bfloat16, torch.float16)
         return None if half else f"the operands are {_name(problem.a)}, not bfloat16 or float16"
+    if decodes(problem):
+        return _decoding_flaw(problem)
     if not all(each and each.format.scale is FP32 for each in scales):
         return "the tensor cores take quantized operands only if both are FP8 with fp32 scales"
     if problem.grouping is Grouping.VARLEN_K:
@@ -132,7 +162,7 @@ def _quantize_flaw(problem: Problem) -> str | None:
 
 
 def _b_scales(problem: Problem) -> Literal["block", "column", "fixed"] | None:
-    if problem.b_scales is None:
+    if problem.b_scales is None or decodes(problem):
         return None
     format = problem.b_scales.format
     if format.block_rows == 1:
@@ -203,6 +233,7 @@ def features(problem: Problem) -> Variant:
         amax=problem.amax is not None,
         signals=problem.signals is not None,
         b_scales=_b_scales(problem),
+        decoding=_decoding(problem),
         quantize_to=problem.quantize_to.format.name if problem.quantize_to else None,
     )
 
@@ -217,6 +248,7 @@ def _partial_products(variant: Variant) -> Variant:
         split_k=True,
         b_scales=variant.b_scales,
         block_scales=variant.block_scales,
+        decoding=variant.decoding,
         line_scales=variant.line_scales,
     )
 

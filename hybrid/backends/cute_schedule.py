@@ -7,6 +7,8 @@ from ..cute_kernels.variant import Variant
 from ..problem import Grouping, Problem
 from .cute_problem import split_flaw
 
+_RESIDENT_ELEMENTS = 2**22
+
 
 def schedule_flaw(problem: Problem, wanted: GemmConfig) -> str | None:
     return None if wanted.split_k in (None, 1) else split_flaw(problem)
@@ -17,15 +19,31 @@ def _raster(problem: Problem, variant: Variant) -> tuple[str, int]:
 
     A tall band keeps 2048 rows of a in L2 while b streams past. A band of four suits CTAs that run
     in step without much multicast: the fewer distinct tiles neighbouring SMs ask for at once, the
-    more of their requests the hardware merges.
+    more of their requests the hardware merges. If b stays in L2 anyway, an op that is bound by its
+    outputs writes them row by row.
     """
     along_m = variant.out is not None and not variant.out.row_major
+    small_b = problem.grouping is Grouping.BATCH and problem.n * problem.k <= _RESIDENT_ELEMENTS
+    if small_b and variant.out and variant.postact and not along_m:
+        return "n", 1
     across = variant.tile_n * variant.cluster_n if along_m else variant.tile_m * variant.cluster_m
     in_step = problem.grouping is Grouping.BATCH and variant.cluster_n == 1
     unshared = variant.cluster_size == 1 or variant.tile_n <= 128 or variant.epilogue == "dact"
     weight_gradient = problem.grouping is Grouping.VARLEN_K and not variant.a_idx
     narrow = problem.symmetric or weight_gradient or (in_step and unshared)
     return "m" if along_m else "n", 4 if narrow else 2048 // across
+
+
+def starts_early(problem: Problem, variant: Variant) -> bool:
+    """Whether to launch while the kernel before is still running, which saves a few microseconds.
+
+    CTAs then go to whichever SM comes free. Those that run in step without multicast need their
+    neighbours in the grid to be their neighbours on the chip.
+    """
+    in_step = problem.grouping is Grouping.BATCH and variant.cluster_size == 1
+    return not (
+        in_step and problem.m > variant.tile_m and problem.m * problem.n * problem.k > 2**31
+    )
 
 
 def scheduled(

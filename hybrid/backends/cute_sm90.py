@@ -1,10 +1,13 @@
 """The CuTe DSL kernel for Hopper."""
 
+from dataclasses import replace
+
 from ..config import GemmConfig
 from ..cute_kernels.variant import Variant
 from ..device import Device
 from ..problem import Problem
 from . import Launch, cute_problem, cute_sm90_heuristic
+from .global_scales import folded_alpha, folded_vector
 
 
 def unavailable(device: Device) -> str | None:
@@ -32,4 +35,9 @@ def variant(problem: Problem, config: GemmConfig) -> Variant:
 def plan(problem: Problem, device: Device, config: GemmConfig) -> Launch:
     from . import cute_plan  # imports the DSL
 
-    return cute_plan.plan(problem, variant(problem, config), config, device, "sm_90a")
+    kernel = variant(problem, config)
+    if not (problem.b_scales and problem.b_scales.global_scale):
+        return cute_plan.plan(problem, kernel, config, device, "sm_90a")
+    folded = replace(problem, alpha=folded_vector(problem))
+    launch = cute_plan.plan(folded, kernel, config, device, "sm_90a")
+    return lambda operands: launch(operands._replace(alpha=folded_alpha(operands, problem.groups)))

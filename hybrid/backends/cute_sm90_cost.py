@@ -5,9 +5,11 @@ DRAM. Bounds blend into each other near a tie, partly because every transfer als
 power that limits the clock.
 """
 
+from math import exp, pi, sin
 from typing import NamedTuple
 
-from ..cute_kernels.sm90.resources import BLOCK_ROWS, allot
+from ..cute_kernels.epilogue.buffers import Buffers
+from ..cute_kernels.sm90.resources import BLOCK_ROWS, allot, residents
 from ..cute_kernels.variant import ITEM_BYTES, Variant
 from ..problem import Grouping, Problem
 
@@ -25,11 +27,25 @@ class Rates(NamedTuple):
     contention: float = 0.0981  # added to that, per byte that the epilogue moves beside each stage
     dram: float = 0.000321  # per byte
     store: float = 0.0239  # per byte that an epilogue moves
+    turn: float = 400.0  # from one tile to the next, where the stores are held back,
+    activate: float = 0.006  # and per byte if they are an activation's
+    in_pairs: float = 0.02  # the share lost because its two consumers wait for the same stages
     idle: float = 0.234  # the share of an idle SM's time that the others gain, as clock
     cooperative: float = 0.0194  # the share lost because all SMs load and store in bursts
     cluster: float = 556.0
     split: float = 3200.0
     split_byte: float = 0.000378
+    decode: float = 0.018  # per FP4 element in one SM,
+    decoded_row: float = 0.0002  # and for each row of the tile
+    decoded_stage: float = 100.0
+    decoded_tile: float = 1000.0
+    decoded_store: float = 0.05  # per element of the tile
+    paired: float = 0.8  # the share of its time that a tile adds if it shares its SM
+    sharp_waves: float = 3.0  # how many waves of ragged groups still have edges
+    drift: float = 10000.0  # the depth at which lone CTAs drift apart, and fetch half as fast
+    step: float = 100.0  # per step of an epilogue,
+    input: float = 300.0  # and more if it cannot load its input ahead
+    launch: float = 6000.0
     blend: float = 4.51  # the exponent of the norm that stands for a maximum
     dram_blend: float = 3.29
 
@@ -49,8 +65,15 @@ def _blocks(problem: Problem, rows: int) -> float:
     return max(mean / rows + 0.5, min(mean, 1.0))
 
 
+def _waves(problem: Problem, load: float, rates: Rates) -> float:
+    """For `load` tiles per SM. Groups of unequal size blur the edges between waves."""
+    if problem.grouping is Grouping.BATCH:
+        return -(-load // 1)
+    return max(load + 0.5 + sin(2 * pi * load) / pi * exp(-load / rates.sharp_waves), 1.0)
+
+
 def _mainloop(
-    variant: Variant, rates: Rates, rows: float, a_rows: float, busy: float, moved: float
+    variant: Variant, rates: Rates, rows: float, a_rows: float, busy: float, moved: float, k: float
 ) -> float:
     """One stage, where `rows` of the tile are multiplied and `a_rows` loaded.
 
@@ -64,6 +87,8 @@ def _mainloop(
     )
     in_step = variant.cluster_n == 1 and (variant.grouping == "batch" or paired_in_depth)
     fetch = rates.fetch_in_step if in_step else rates.fetch
+    if variant.cluster_size == 1 and not in_step:
+        fetch *= 1 + k / rates.drift
     multiply = rows * variant.tile_n * line_bytes / 2 * rates.multiply
     return _blend(
         rates.blend,
@@ -79,15 +104,36 @@ def _mainloop(
     )
 
 
-def _epilogue_bytes(variant: Variant, rows: float) -> float:
+def _buffers(variant: Variant) -> Buffers:
     resources = allot(variant)
     assert resources
-    buffers = resources.buffers
-    steps = rows / BLOCK_ROWS * variant.tile_cols / buffers.cols
-    return steps * (buffers.input_bytes + buffers.output_bytes)
+    return resources.buffers
+
+
+def _overhead(problem: Problem, split_k: int, rates: Rates) -> float:
+    partials = 4 * split_k * problem.m * problem.n * problem.groups
+    return rates.launch + (rates.split + rates.split_byte * partials if split_k > 1 else 0.0)
+
+
+def _decoding_nanoseconds(problem: Problem, variant: Variant, split_k: int, rates: Rates) -> float:
+    """Where b is FP4. Each row of tiles decodes all of it, and multiplies its spare rows too."""
+    n, groups = problem.n, problem.groups
+    load = _blocks(problem, variant.tile_m) * -(-n // variant.tile_n) * groups * split_k
+    load /= problem.sm_count
+    waves = _waves(problem, load, rates)
+    depth = -(-problem.k // (split_k * variant.tile_k)) * variant.tile_k
+    # The decoder and the tensor cores contend for the register file, so their times add.
+    tile = depth * variant.tile_n * (rates.decode + rates.decoded_row * variant.tile_m)
+    tile += rates.decoded_stage * depth / variant.tile_k
+    tile += rates.decoded_tile + rates.decoded_store * variant.tile_m * variant.tile_n
+    total = tile * (1 + (waves - 1) * (rates.paired if residents(variant) > 1 else 1))
+    total = _blend(rates.dram_blend, total, problem.k * n * groups * 0.53 * rates.dram)
+    return total + _overhead(problem, split_k, rates)
 
 
 def nanoseconds(problem: Problem, variant: Variant, split_k: int, rates: Rates = RATES) -> float:
+    if variant.decoding:
+        return _decoding_nanoseconds(problem, variant, split_k, rates)
     groups, ragged = problem.groups, problem.grouping is Grouping.VARLEN_M
     m = problem.m / groups if ragged else problem.m
     k = problem.k / groups if problem.grouping is Grouping.VARLEN_K else problem.k
@@ -95,22 +141,27 @@ def nanoseconds(problem: Problem, variant: Variant, split_k: int, rates: Rates =
     across = -(-problem.n // (variant.tile_n * variant.cluster_n))
     tiles = (down * (down + 1) / 2 if problem.symmetric else down * across) * groups * split_k
     load = tiles / (problem.sm_count // variant.cluster_size)
-    # Groups of unequal size leave no sharp edge between waves.
-    waves = -(-load // 1) if problem.grouping is Grouping.BATCH else max(load + 0.5, 1.0)
+    waves = _waves(problem, load, rates)
 
     # Rows past the last block of 64 are not multiplied. A cluster waits for its fullest CTA.
     rows: float = min(variant.tile_m, BLOCK_ROWS * _blocks(problem, BLOCK_ROWS))
-    if ragged and variant.cluster_m == 1:
-        rows = min(rows, BLOCK_ROWS * _blocks(problem, BLOCK_ROWS) / down)
+    if variant.ragged_rows:
+        rows = min(rows, BLOCK_ROWS * _blocks(problem, BLOCK_ROWS * variant.cluster_m) / down)
     a_rows = min(variant.tile_m, max(m, 1)) if variant.cluster_n == 1 else variant.tile_m
     stages = -(-k // (split_k * variant.tile_k))
-    moved = _epilogue_bytes(variant, rows)
+    buffers = _buffers(variant)
+    steps = rows / BLOCK_ROWS * variant.tile_cols / buffers.cols
+    moved = steps * (buffers.input_bytes + buffers.output_bytes) * buffers.spread
     mainloop = stages * _mainloop(
-        variant, rates, rows, a_rows, load / waves, moved / max(stages, 1)
+        variant, rates, rows, a_rows, load / waves, moved / max(stages, 1), k
     )
-    epilogue = moved * rates.store  # by one warpgroup
+    step = rates.step + (rates.input if buffers.input_slots == 1 else 0.0)
+    epilogue = moved * rates.store + steps * step  # by one warpgroup
     if variant.pingpong:  # two epilogues can run at once, behind a mainloop
         total = mainloop + (waves - 1) * max(mainloop, (mainloop + epilogue) / 2) + epilogue
+    elif buffers.held:  # the arithmetic is left, and the last tile's stores
+        exposed = rates.turn + (moved * rates.activate if variant.postact else 0.0)
+        total = waves * (mainloop * (1 + rates.in_pairs) + exposed) + epilogue / 2
     else:
         total = waves * (mainloop + epilogue / 2) + (waves - 1) * mainloop * rates.cooperative
 
@@ -118,6 +169,4 @@ def nanoseconds(problem: Problem, variant: Variant, split_k: int, rates: Rates =
     total = _blend(rates.dram_blend, total, read * ITEM_BYTES[variant.a.dtype] * rates.dram)
     if variant.cluster_size > 1:
         total += rates.cluster
-    if split_k > 1:
-        total += rates.split + rates.split_byte * 4 * split_k * m * problem.n * groups
-    return total
+    return total + _overhead(problem, split_k, rates)

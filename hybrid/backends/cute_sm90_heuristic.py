@@ -46,6 +46,15 @@ FP8_DEFAULTS = _configs(
         (64, 64, 128, True): [_ALONE],
     }
 )
+FP4_DEFAULTS = _configs(
+    {
+        (128, 256, 128, False): [_ALONE],
+        (128, 128, 128, False): [_ALONE],
+        (64, 128, 128, False): [_ALONE],
+        (32, 128, 128, False): [_ALONE],
+        (16, 128, 256, False): [_ALONE],
+    }
+)
 _SPLITS = (1, 2, 4, 8, 16)
 _SPLIT_TILE_N = (64, 128)  # other tiles gain too little from a split to be worth a kernel
 
@@ -60,7 +69,8 @@ def _candidates(
     }
     splits = (wanted.split_k,) if wanted.split_k else _SPLITS if splittable else (1,)
     found, reason = {}, None
-    for default, split_k in product(FP8_DEFAULTS if needed.b_scales else DEFAULTS, splits):
+    defaults = FP4_DEFAULTS if needed.decoding else FP8_DEFAULTS if needed.b_scales else DEFAULTS
+    for default, split_k in product(defaults, splits):
         config = replace(default, **fixed, split_k=split_k)
         small = default.tile_n in _SPLIT_TILE_N and default.cluster_n == 1
         if split_k > 1 and not (small or wanted.split_k):

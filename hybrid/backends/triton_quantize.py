@@ -149,6 +149,7 @@ def _plan_dequantize(
         _blocks(format),
         data.column_major,
         aligned={name for name, x in (("out", out), ("data", data)) if x.aligned},
+        launch_pdl=True,
     )
 
 

@@ -15,9 +15,10 @@ from .direct import Request, Route, declined_by, direct, usable_tuned_backend
 
 __all__ = ["Request", "Route", "find"]
 
-# The crossover. Up to this many rows per matrix of b, decoding b inside a Triton GEMM beats writing
-# its values out for the tuned kernel. Rows count twice if a has to be decoded too.
-FEW_ROWS = 256
+# The crossovers, in rows per matrix of b. Up to them, decoding b inside a GEMM beats writing its
+# values out for the tuned 16-bit kernel.
+FEW_ROWS = 256  # for Triton's GEMM. Rows count twice if a has to be decoded too
+FP4_ROWS = 1024  # for Hopper's
 
 
 def find(request: Request, problem: Problem, dtype: torch.dtype) -> Route:
@@ -29,7 +30,7 @@ def find(request: Request, problem: Problem, dtype: torch.dtype) -> Route:
         route = dequantize_first.route(request, problem, dequantize_first.dequantized(problem), {})
         return direct(request, problem) if route.steps[-1].backend == "torch" else route
     tuned = usable_tuned_backend(request)
-    declined = declined_by(tuned, request, problem)
+    declined = _declined_by(tuned, request, problem)
     if tuned and not declined:
         return direct(request, problem)
     if problem.quantize_to:
@@ -42,6 +43,9 @@ def find(request: Request, problem: Problem, dtype: torch.dtype) -> Route:
     if not tuned:
         return direct(request, problem)
 
+    half_plain = dequantize_first.with_plain_a(problem)
+    if problem.a_scales and not _declined_by(tuned, request, half_plain):
+        return dequantize_first.route_for_a(request, problem, half_plain, declined)
     plain = dequantize_first.dequantized(problem)
     if request.forced is None:
         if _rows_per_matrix(problem) * (2 if problem.a_scales else 1) <= FEW_ROWS:
@@ -51,6 +55,14 @@ def find(request: Request, problem: Problem, dtype: torch.dtype) -> Route:
         if declined_by(tuned, request, plain):
             return direct(request, problem)
     return dequantize_first.route(request, problem, plain, declined)
+
+
+def _declined_by(tuned: str | None, request: Request, problem: Problem) -> dict[str, str]:
+    declined = declined_by(tuned, request, problem)
+    decodes = tuned and not declined and problem.b_scales and not problem.a_scales
+    if decodes and _rows_per_matrix(problem) > FP4_ROWS:
+        return {str(tuned): "for so many rows it is faster to dequantize b first"}
+    return declined
 
 
 def _rows_per_matrix(problem: Problem) -> float:

@@ -58,11 +58,19 @@ def dequantized(problem: Problem) -> Problem:
     return replace(problem, a=a, b=_transposed(b), alpha=alpha, a_scales=None, b_scales=None)
 
 
+def with_plain_a(problem: Problem) -> Problem:
+    """`problem` on a's values, for a kernel that decodes b itself."""
+    assert problem.b_scales
+    plain = dequantized(problem)
+    return replace(plain, b=problem.b, b_scales=replace(problem.b_scales, global_scale=None))
+
+
 def _batch(x: Tensor, count: int) -> Tensor:
     return x[None] if x.ndim == 2 else x[:count]
 
 
-def _plan_a(problem: Problem, plain: Problem) -> Callable[[Any], Tensor]:
+def _plan_a(problem: Problem, plain: Problem) -> Callable[[Any], Any]:
+    """A function that gives the operands with a's values, and the global scales in alpha."""
     from ..backends.triton_quantize import dequantize
 
     def values(x: Any) -> Tensor:
@@ -78,7 +86,11 @@ def _plan_a(problem: Problem, plain: Problem) -> Callable[[Any], Tensor]:
             dequantize(out, data, scales, None, format, row_counts=x.extents if masked else None)
         return out if len(out) > 1 else out[0]
 
-    return values
+    def operands(x: Any) -> Any:
+        alpha = x.alpha if plain.alpha is problem.alpha else folded_alpha(x, problem.groups)
+        return x._replace(a=values(x), alpha=alpha, a_scales=None, a_global=None, b_global=None)
+
+    return operands
 
 
 def _plan(request: Request, problem: Problem, plain: Problem, gemm: dispatch.Decision) -> Launch:
@@ -90,7 +102,7 @@ def _plan(request: Request, problem: Problem, plain: Problem, gemm: dispatch.Dec
     plan_chunk = cache(lambda part: backend.plan(part, request.device, config))
     pieces = [(chunk, plan_chunk(chunk.problem)) for chunk in chunks.split(plain)]
     largest = pieces[0][0].problem
-    scratch_b, a_values = _transposed(largest.b), _plan_a(problem, plain)
+    scratch_b, with_values = _transposed(largest.b), _plan_a(problem, plain)
     keyword = {Grouping.MASKED: "group_sizes", Grouping.VARLEN_M: "group_offsets"}.get(
         plain.grouping
     )
@@ -102,10 +114,7 @@ def _plan(request: Request, problem: Problem, plain: Problem, gemm: dispatch.Dec
         zero_outside = plan_schedule(replace(plain, group_order=None), 1)
 
     def launch(x: Any) -> None:
-        alpha = x.alpha if plain.alpha is problem.alpha else folded_alpha(x, problem.groups)
-        whole = x._replace(
-            a=a_values(x), alpha=alpha, a_scales=None, b_scales=None, a_global=None, b_global=None
-        )
+        whole = with_values(x)._replace(b_scales=None)
         scratch = _allocate(scratch_b, largest.groups, x.a.device)
         matrices = problem.groups if plain.b.group_stride else 1
         data, scales = _batch(x.b.mT, matrices), _batch(x.b_scales.mT, matrices)
@@ -128,19 +137,36 @@ def _plan(request: Request, problem: Problem, plain: Problem, gemm: dispatch.Dec
     return launch
 
 
+def _steps_for_a(
+    problem: Problem, plain: Problem, declined: dict[str, str]
+) -> list[dispatch.Decision]:
+    dtype = str(plain.a.dtype).removeprefix("torch.")
+    if problem.a_scales:
+        what = f"dequantize a from {problem.a_scales.format.name} to {dtype}"
+        return [dispatch.Decision(what, "triton", None, declined)]
+    return [] if plain.a is problem.a else [dispatch.Decision(f"cast a to {dtype}", "torch")]
+
+
+def route_for_a(
+    request: Request, problem: Problem, half_plain: Problem, declined: dict[str, str]
+) -> Route:
+    """a's pass alone, and the GEMM of `half_plain`."""
+    gemm = direct(request, half_plain)
+
+    def plan() -> Launch:
+        with_values, multiply = _plan_a(problem, half_plain), gemm.plan()
+        return lambda x: multiply(with_values(x))
+
+    return Route((*_steps_for_a(problem, half_plain, declined), *gemm.steps), plan)
+
+
 def route(request: Request, problem: Problem, plain: Problem, declined: dict[str, str]) -> Route:
     """The passes, and the GEMM of `plain`."""
     (gemm,) = direct(request, plain).steps
     dtype, count = str(plain.b.dtype).removeprefix("torch."), len(chunks.split(plain))
-    steps = []
-    if problem.a_scales:
-        what = f"dequantize a from {problem.a_scales.format.name} to {dtype}"
-        steps.append(dispatch.Decision(what, "triton"))
-    elif plain.a is not problem.a:
-        steps.append(dispatch.Decision(f"cast a to {dtype}", "torch"))
     assert problem.b_scales
     what = f"dequantize b from {problem.b_scales.format.name} to {dtype}"
     if count > 1:
         what += f", in {count} chunks that each have a GEMM"
-    steps.append(dispatch.Decision(what, "triton", None, declined))
+    steps = (*_steps_for_a(problem, plain, {}), dispatch.Decision(what, "triton", None, declined))
     return Route((*steps, gemm), lambda: _plan(request, problem, plain, gemm))

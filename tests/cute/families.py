@@ -37,17 +37,31 @@ FAMILIES = {
 }
 
 
-def _fp8(format, *shape):
+def _quantized(format, *shape):
     return ops.quantize(x(*shape), format)
 
 
 QUANTIZED = {
-    "rows": lambda m, g: ops.gemm(_fp8("fp8_row", m, H), _fp8("fp8_row", H, H).T),
+    "rows": lambda m, g: ops.gemm(_quantized("fp8_row", m, H), _quantized("fp8_row", H, H).T),
     "grouped_blocks": lambda m, g: ops.gemm(
-        _fp8("fp8_1x128", m, I), _fp8("fp8_128x128", g, H, I).mT, cu_seqlens_m=ints(g + 1)
+        _quantized("fp8_1x128", m, I),
+        _quantized("fp8_128x128", g, H, I).mT,
+        cu_seqlens_m=ints(g + 1),
+    ),
+    "fp4_weights": lambda m, g: ops.gemm(x(16, H), _quantized("nvfp4", H, H).T),
+    "fp4_experts": lambda m, g: ops.gemm_act(
+        x(m, 2880),
+        _quantized("mxfp4", g, 2 * I, 2880).mT,
+        "swiglu_oai",
+        bias=x(g, 2 * I),
+        gate_interleave=1,
+        **_gathered(m, g),
     ),
     "to_mxfp8": lambda m, g: ops.gemm_act(x(m, H), x(8 * I, H).T, "swiglu", quantize_to="mxfp8"),
     "blocks_to_blocks": lambda m, g: ops.gemm_act(
-        _fp8("fp8_1x128", m, H), _fp8("fp8_128x128", 8 * I, H).T, "swiglu", quantize_to="fp8_1x128"
+        _quantized("fp8_1x128", m, H),
+        _quantized("fp8_128x128", 8 * I, H).T,
+        "swiglu",
+        quantize_to="fp8_1x128",
     ),
 }

@@ -89,6 +89,39 @@ def test_weight_gradient(config):
     check(ops.gemm, a, b, config=config, **groups, **FEW_SMS)
 
 
+WIDEST = tile(128, 256, (2, 1), False)
+
+
+@pytest.mark.parametrize("k", [64, 200, K])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_held_results_are_stored_however_short_the_next_tile(k, dtype):
+    a, b = operands(M, N, k, groups=2)
+    terms = {"bias": randn(N), "alpha": factors(2), "out": poisoned(2, M, N, dtype=dtype)}
+    check(ops.gemm, a, b, config=replace(WIDEST, split_k=1), **terms, **FEW_SMS)
+
+
+@pytest.mark.parametrize(("name", "interleave"), [("geglu", 1), ("swiglu", 32), ("relu", None)])
+@pytest.mark.parametrize("store_preact", [True, False])
+def test_held_activations_of_groups(name, interleave, store_preact):
+    rows = sum(LENGTHS) + 5
+    a, b = randn(rows, 200), randn(len(LENGTHS), 200, 832, scale=200**-0.5)
+    call = {"gate_interleave": interleave, "store_preact": store_preact, "row_scale": factors(rows)}
+    groups = {"cu_seqlens_m": cumulative(LENGTHS)}
+    check(ops.gemm_act, a, b, name, config=WIDEST, **call, **groups, **FEW_SMS)
+
+
+@each([config for config in DEFAULTS if config.cluster_m == 2])
+def test_a_pair_shares_out_a_groups_last_rows(config):
+    lengths = [64, 65, 128, 129, 256 + 65, 256 + 128, 0, 100]
+    a, b = operands(400, N, 200, groups=len(lengths))
+    signals, out = indices([0] * len(lengths)), poisoned(len(lengths), 400, N)
+    call = {"masked_m": indices(lengths), "config": config, **FEW_SMS}
+    check(ops.gemm, a, b, out=out, signals=signals, **call)
+    assert signals.tolist() == [FEW_SMS["sm_count"]] * len(lengths)
+    preact, scale = randn(len(lengths), 400, N), factors(len(lengths), 400)
+    check(ops.gemm_dact, a, b, preact, "silu", row_scale=scale, **call)
+
+
 @each([c for c in DEFAULTS if c.tile_m * c.cluster_m == c.tile_n * c.cluster_n])
 def test_symmetric(config):
     result = check(ops.gemm_symmetric, randn(2, 840, K, scale=K**-0.25), config=config, **FEW_SMS)

@@ -35,7 +35,8 @@ def assert_good_code(variant, folder):
     sass = dump("-sass", cubin)
     # When ptxas cannot prove that the accumulators are left alone, it waits after every WGMMA.
     multiplies, waits = len(re.findall(r"\b[HQ]GMMA\.", sass)), sass.count("WARPGROUP.DEPBAR")
-    assert 0 < waits <= max(multiplies // 2, 2), f"{variant}: {waits} waits, {multiplies} WGMMAs"
+    most = multiplies - 1 if variant.decoding else max(multiplies // 2, 2)
+    assert 0 < waits <= most, f"{variant}: {waits} waits, {multiplies} WGMMAs"
     assert "UTMALDG" in sass and "UTMASTG" in sass
     spilled = int(re.search(r"STACK:(\d+)", dump("-res-usage", cubin))[1])
     assert not spilled, f"{spilled} bytes spill in {variant}"
@@ -49,7 +50,7 @@ def test_the_chosen_kernel_neither_spills_nor_serialises(family, rows, tmp_path)
 
 
 @pytest.mark.parametrize("family", QUANTIZED)
-def test_the_chosen_fp8_kernel_neither_spills_nor_serialises(family, tmp_path, monkeypatch):
+def test_the_chosen_quantized_kernel_neither_spills_nor_serialises(family, tmp_path, monkeypatch):
     monkeypatch.setattr("hybrid.ops._execute.describe", lambda device: HOPPER.device)
     gemm = explain(QUANTIZED[family], 8192, 8).steps[-1]
     assert gemm.backend == "cute_sm90" and (gemm.problem.b_scales or gemm.problem.quantize_to)

@@ -38,10 +38,14 @@ TUNED, DECODED, PASS = ("gemm", "cute_sm90"), ("gemm", "triton"), ("dequantize",
     [
         ("fp8_1x128", "fp8_128x128", 16, [TUNED]),
         ("fp8_row", "fp8_tensor", 4 * routes.FEW_ROWS, [TUNED]),
-        (None, "mxfp4", routes.FEW_ROWS, [DECODED]),
-        (None, "mxfp4", routes.FEW_ROWS + 1, [PASS, TUNED]),
+        (None, "mxfp8", routes.FEW_ROWS, [DECODED]),
+        (None, "mxfp8", routes.FEW_ROWS + 1, [PASS, TUNED]),
+        (None, "mxfp4", routes.FP4_ROWS, [TUNED]),
+        (None, "mxfp4", routes.FP4_ROWS + 1, [PASS, TUNED]),
         (None, "fp8_128x128", 16, [DECODED]),
-        ("nvfp4", "nvfp4", 16, [DECODED]),
+        ("nvfp4", "nvfp4", 16, [PASS, TUNED]),
+        ("nvfp4", "nvfp4", routes.FP4_ROWS + 1, [PASS, PASS, TUNED]),
+        ("mxfp8", "mxfp8", 16, [DECODED]),
         ("mxfp8", "mxfp8", routes.FEW_ROWS, [PASS, PASS, TUNED]),
     ],
 )
@@ -56,7 +60,7 @@ def test_routes_on_hopper(hopper, a, b, rows, expected):
 
 def test_experts_count_their_own_rows(hopper):
     x = torch.ones(2 * routes.FEW_ROWS, 128, dtype=torch.bfloat16, device=DEVICE)
-    w, cu = weights("mxfp4", 4, 128, 128).mT, cumulative([0] * 4)
+    w, cu = weights("mxfp8", 4, 128, 128).mT, cumulative([0] * 4)
     assert steps(ops.gemm, x, w, cu_seqlens_m=cu) == [DECODED]
     assert steps(ops.gemm, x, w, cu_seqlens_m=cu, backend="cute_sm90") == [PASS, TUNED]
     assert "few rows" in hybrid.explain(ops.gemm, x, w, cu_seqlens_m=cu).declined["cute_sm90"]
@@ -95,6 +99,7 @@ def little_scratch(monkeypatch):
         monkeypatch.setattr(dispatch, "adapter", lambda n: _PlainOnly() if "cute" in n else real(n))
     elif not HOPPER:
         pytest.skip("needs a Hopper GPU")
+    monkeypatch.setattr(routes, "FP4_ROWS", 0)
     monkeypatch.setattr(chunks, "SCRATCH_BYTES", 2 * 256 * 128 * 2)
     monkeypatch.setattr(_execute, "_plans", {})
 

@@ -123,51 +123,55 @@ def _name(*sizes: int) -> str:
     return "×".join(map(str, sizes))
 
 
-def _gemm(name: str, op: Any, make: Callable[[], Inputs], *rivals: Peer, **more: Any) -> Case:
+def gemm_case(name: str, op: Any, make: Callable[[], Inputs], *rivals: Peer, **more: Any) -> Case:
     case = Case(name, op, make, partial(checks.gemm, op.__name__), _flops, rivals)
     return replace(case, **more)
 
 
 def dense(shape: tuple[int, ...], *rivals: Peer, **more: Any) -> Case:
     rivals = rivals or (peers.CUBLAS, *peers.quack_gemm("dense"))
-    return _gemm(_name(*shape), ops.gemm, partial(inputs.dense, *shape), *rivals, **more)
+    return gemm_case(_name(*shape), ops.gemm, partial(inputs.dense, *shape), *rivals, **more)
 
 
 def _act(activation: str, *shape: int) -> Case:
     make, rivals = partial(inputs.act, activation, *shape), peers.quack_act(activation)
-    return _gemm(f"{activation} {_name(*shape)}", ops.gemm_act, make, peers.COMPILED_ACT, *rivals)
+    return gemm_case(
+        f"{activation} {_name(*shape)}", ops.gemm_act, make, peers.COMPILED_ACT, *rivals
+    )
 
 
 def _dact(*shape: int) -> Case:
     make, rivals = partial(inputs.dact, *shape), (peers.COMPILED_DACT, *peers.QUACK_DACT)
-    return _gemm(f"swiglu {_name(*shape)}", ops.gemm_dact, make, *rivals)
+    return gemm_case(f"swiglu {_name(*shape)}", ops.gemm_dact, make, *rivals)
 
 
 def _grouped(model: str, projection: str) -> Case:
     make, rivals = partial(inputs.grouped, MODELS[model], projection), peers.quack_gemm("grouped")
-    return _gemm(f"{model} {projection}", ops.gemm, make, peers.GROUPED_MM, *rivals)
+    return gemm_case(f"{model} {projection}", ops.gemm, make, peers.GROUPED_MM, *rivals)
 
 
 def _gather(model: str) -> Case:
     make, rivals = partial(inputs.gather, MODELS[model]), peers.quack_act("gather")
-    return _gemm(model, ops.gemm_act, make, peers.COMPILED_GATHER, *rivals)
+    return gemm_case(model, ops.gemm_act, make, peers.COMPILED_GATHER, *rivals)
 
 
 def _wgrad(model: str) -> Case:
-    return _gemm(model, ops.gemm, partial(inputs.wgrad, MODELS[model]), *peers.quack_gemm("wgrad"))
+    return gemm_case(
+        model, ops.gemm, partial(inputs.wgrad, MODELS[model]), *peers.quack_gemm("wgrad")
+    )
 
 
 def _symmetric(*shape: int) -> Case:
     make = partial(inputs.symmetric, *shape)
-    return _gemm(_name(*shape), ops.gemm_symmetric, make, peers.CUBLAS, peers.QUACK_SYMMETRIC)
+    return gemm_case(_name(*shape), ops.gemm_symmetric, make, peers.CUBLAS, peers.QUACK_SYMMETRIC)
 
 
 def _masked(rows: int, n: int, k: int) -> Case:
     name, make = f"{rows} rows, {_name(n, k)}", partial(inputs.masked, rows, n, k)
-    return _gemm(name, ops.gemm, make, peers.COPY, work=_masked_bytes, unit="TB/s")
+    return gemm_case(name, ops.gemm, make, peers.COPY, work=_masked_bytes, unit="TB/s")
 
 
-def _quantized(case: Case, a_format: str | None, b_format: str, *rivals: Peer) -> Case:
+def quantized(case: Case, a_format: str | None, b_format: str, *rivals: Peer) -> Case:
     make = partial(inputs.quantized, case.inputs, a_format, b_format)
     return replace(case, name=f"{b_format} {case.name}", inputs=make, peers=rivals or case.peers)
 
@@ -217,13 +221,13 @@ SUITES = {
     "wgrad": Suite(0.95, 1.02, [_wgrad(model) for model in MODELS]),
     "symmetric": Suite(0.95, 1.15, [_symmetric(*shape) for shape in SYMMETRIC]),
     "masked": Suite(0.75, 0.90, [_masked(*case) for case in MASKED]),
-    "masked_fp8": Suite(0.75, 0.90, [_quantized(_masked(*case), *DEEPSEEK) for case in MASKED]),
-    "fp8": Suite(0.95, 1.15, [_quantized(dense(s), *DEEPSEEK, peers.CUBLAS_FP8) for s in FP8]),
+    "masked_fp8": Suite(0.75, 0.90, [quantized(_masked(*case), *DEEPSEEK) for case in MASKED]),
+    "fp8": Suite(0.95, 1.15, [quantized(dense(s), *DEEPSEEK, peers.CUBLAS_FP8) for s in FP8]),
     "mx": Suite(
-        0.80, 0.92, [_quantized(dense(s), f, f, peers.CUBLAS_BF16) for f in MX for s in FP8]
+        0.80, 0.92, [quantized(dense(s), f, f, peers.CUBLAS_BF16) for f in MX for s in FP8]
     ),
     "mx_weights": Suite(
-        1.3, 2.5, [_quantized(_skinny(s), None, "mxfp4", peers.CUBLAS_BF16) for s in SKINNY]
+        1.3, 2.5, [quantized(_skinny(s), None, "mxfp4", peers.CUBLAS_BF16) for s in SKINNY]
     ),
     "moe": Suite(1.15, 1.35, [_moe(model) for model in MODELS]),
     "moe_decode": Suite(0.70, 0.88, [_moe_decode(model) for model in MODELS]),

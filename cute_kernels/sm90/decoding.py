@@ -16,7 +16,7 @@ from cutlass.utils import hopper_helpers
 
 from .. import ptx
 from ..arguments import Arguments
-from ..columns import product_column
+from ..columns import nearest_column
 from ..epilogue.fragment import Values
 from ..load import Stages
 from ..ring import Cursor
@@ -62,6 +62,8 @@ class DecodingMainloop:
         self._cols = [c + i for c in range(0, width, BLOCK_ROWS) for i in (0, fragments.gap)]
         self._first = consumer * run + fragments.origin.col
         self._lines = [col + col // run * run for col in self._cols]
+        watched = cute.arch.lane_idx() * (width // 32)  # see `_large_bits`
+        self._watched = consumer * run + watched + (watched & run)
         self._picked = e2m1.selector(fragments.origin.row >> 1)
         self._skews: list[Any] = []
         shape = self._mma.partition_shape_C((BLOCK_ROWS, variant.tile_m))
@@ -69,6 +71,7 @@ class DecodingMainloop:
         self._chunk = 4 * _STEP // (len(self._sums) * residents(variant))
         words = variant.scale_words - self._decoding.skewed
         self._coming_scales = [[Var(0) for _ in range(words)] for _ in self._lines]
+        self._coming_large = Var(0)
         self._coming = [[Var(0) for _ in range(self._chunk // 8)] for _ in self._lines]
 
     def _find_skews(self, tile: Tile) -> None:
@@ -77,7 +80,7 @@ class DecodingMainloop:
         origin = Int32(self._arguments.at.b_scales + geometry.b_scales.group * tile.group)
         self._skews = []
         for line in self._lines if self._decoding.skewed else ():
-            col, _ = product_column(self._stages.variant, geometry.n, tile.n, self._first + line)
+            col = nearest_column(self._stages.variant, geometry.n, tile.n, self._first + line)
             self._skews.append((origin + Int32(geometry.b_scales.line) * col) << 3)
 
     def run(self, tile: Tile) -> None:
@@ -93,8 +96,7 @@ class DecodingMainloop:
             if self._decoding.encoding == "e4m3":
                 self._stage(scales, index + 1 < count, large=False)
                 continue
-            bits = reduce(or_, chain(*scales)) & e2m1.LARGE_BITS
-            mostly, seldom = either(cute.arch.vote_all_sync(bits == 0))
+            mostly, seldom = either(cute.arch.vote_all_sync(self._coming_large.get() == 0))
             with mostly:
                 self._stage(scales, index + 1 < count, large=False)
             with seldom:
@@ -103,6 +105,8 @@ class DecodingMainloop:
     def _open_stage(self) -> None:
         """Loads a stage's scales, and decodes its first chunk."""
         scales = self._load_scales()
+        if self._decoding.encoding == "e8m0":
+            self._coming_large.set(self._large_bits())
         decoded = self._decode(self._load_elements(0), scales, 0)
         for registers, words in zip(
             (*self._coming_scales, *self._coming), (*scales, *decoded), strict=True
@@ -129,6 +133,14 @@ class DecodingMainloop:
             self._open_stage()
         warpgroup.wait_group(0)
         stages.release(slot)
+
+    def _large_bits(self) -> Any:
+        """Each warp looks at all of the consumer's columns, as all four must take one branch."""
+        variant = self._stages.variant
+        base = self._stages.scales(self._scales.slot)[1] + 4 * self._watched
+        planes = (base + 4 * word * variant.tile_n for word in range(variant.scale_words))
+        words = chain(*(ptx.load_shared(plane, 8 * len(self._sums)) for plane in planes))
+        return reduce(or_, words) & e2m1.LARGE_BITS
 
     def _load_scales(self) -> Columns:
         """The words of each column's scales in this stage."""

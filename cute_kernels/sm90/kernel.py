@@ -53,7 +53,7 @@ class Kernel:
         variant = self.variant
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         self._set_up(warp, descriptors)
-        producer_registers, consumer_registers = registers(variant, self._resources.buffers)
+        producer_registers, consumer_registers = registers(variant)
         producer, consumer = either(warp < WARPS)
         with producer:
             cute.arch.setmaxregister_decrease(producer_registers)

@@ -69,11 +69,14 @@ def residents(variant: Variant) -> int:
     return 2 if variant.decoding and small else 1
 
 
-def registers(variant: Variant, buffers: Buffers) -> tuple[int, int]:
+def registers(variant: Variant) -> tuple[int, int]:
     """For each thread of the producer and of a consumer, out of the 168 or 80 of the launch."""
     if residents(variant) > 1:
         return 40, 96
-    return (40, 232) if variant.copies or buffers.held else (24, 240)
+    if variant.b_scales == "fixed":
+        return 56, 224
+    crowded = consumer_rows(variant) * variant.tile_n > 128 * 128
+    return (24, 240) if crowded and not variant.copies else (40, 232)
 
 
 def _layouts(variant: Variant) -> Iterator[tuple[Buffers, int]]:

@@ -60,7 +60,8 @@ def find(request: Request, problem: Problem, dtype: torch.dtype) -> Route:
 def _declined_by(tuned: str | None, request: Request, problem: Problem) -> dict[str, str]:
     declined = declined_by(tuned, request, problem)
     decodes = tuned and not declined and problem.b_scales and not problem.a_scales
-    if decodes and _rows_per_matrix(problem) > FP4_ROWS:
+    many = decodes and _rows_per_matrix(problem) > FP4_ROWS
+    if many and not declined_by(tuned, request, dequantize_first.dequantized(problem)):
         return {str(tuned): "for so many rows it is faster to dequantize b first"}
     return declined
 

@@ -102,6 +102,21 @@ def test_every_element_under_every_scale_is_exact(format):
 @pytest.mark.parametrize("offset", [1, 2, 3, 4])
 def test_scales_that_are_a_view_among_nans(offset):
     w = weights("mxfp4", N, 352)
-    wide = torch.full((N, 20), 255, dtype=torch.uint8, device="cuda")
-    view = wide[:, offset : offset + 11].copy_(w.scales)
-    decodes(ops.gemm, randn(5, 352), QuantizedTensor(w.data, view, "mxfp4").T)
+    wide = torch.full((N, 19), 255, dtype=torch.uint8, device="cuda")
+    w = QuantizedTensor(w.data, wide[:, offset : offset + 11].copy_(w.scales), "mxfp4")
+    amax, config = torch.zeros(1, device="cuda"), GemmConfig(split_k=1)
+    _, y = decodes(ops.gemm_act, randn(5, 352), w.T, "relu", amax=amax, config=config)
+    assert amax == y.max()
+
+
+@each(FP4_DEFAULTS[::2])
+@pytest.mark.parametrize("activation", ["relu", "reglu"])
+def test_one_large_scale_among_small_ones(config, activation):
+    """Each matrix has it in another column, so that every warp meets it alone."""
+    w = weights("mxfp4", 64, 256, 512)
+    matrix = torch.arange(64, device="cuda")
+    scales = w.scales.index_put(
+        (matrix, 4 * matrix + matrix % 4, matrix % 16), matrix.byte() % 3 + 128
+    )
+    w, config = QuantizedTensor(w.data, scales, "mxfp4"), replace(config, split_k=1)
+    decodes(ops.gemm_act, randn(64, 9, 512), w.mT, activation, config=config)

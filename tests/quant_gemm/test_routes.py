@@ -58,6 +58,12 @@ def test_routes_on_hopper(hopper, a, b, rows, expected):
     assert steps(ops.gemm, x, weights(b, 128, 128).T) == expected
 
 
+def test_a_tile_that_only_decoding_has_is_kept_for_many_rows(hopper):
+    x = torch.ones(2 * routes.FP4_ROWS, 128, dtype=torch.bfloat16, device=DEVICE)
+    w, config = weights("mxfp4", 128, 128).T, hybrid.GemmConfig(tile_m=32)
+    assert steps(ops.gemm, x, w, config=config, backend="cute_sm90") == [TUNED]
+
+
 def test_experts_count_their_own_rows(hopper):
     x = torch.ones(2 * routes.FEW_ROWS, 128, dtype=torch.bfloat16, device=DEVICE)
     w, cu = weights("mxfp8", 4, 128, 128).mT, cumulative([0] * 4)

@@ -37,8 +37,9 @@ def _raster(problem: Problem, variant: Variant) -> tuple[str, int]:
 def starts_early(problem: Problem, variant: Variant) -> bool:
     """Whether to launch while the kernel before is still running, which saves a few microseconds.
 
-    CTAs then go to whichever SM comes free. Those that run in step without multicast need their
-    neighbours in the grid to be their neighbours on the chip.
+    Large products whose CTAs run in step without multicast do not. Behind a kernel of many small
+    CTAs they took up to a third longer, probably because neighbours in the grid then land on
+    whichever SMs come free, and their requests are no longer merged.
     """
     in_step = problem.grouping is Grouping.BATCH and variant.cluster_size == 1
     return not (

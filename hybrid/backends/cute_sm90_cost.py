@@ -17,36 +17,40 @@ from ..problem import Grouping, Problem
 class Rates(NamedTuple):
     """In nanoseconds unless they say otherwise. Fitted to timings of many shapes on an H100."""
 
-    multiply: float = 0.000335  # per 16-bit multiply-add in one SM
-    stage: float = 182.0  # the least that one stage takes
-    gather: float = 2.77  # per line of 128 bytes
-    receive: float = 0.00578  # per byte into one SM
-    fetch_in_step: float = 0.00811  # per byte from L2 and SM, when all SMs fetch: in step,
-    fetch: float = 0.0136  # and otherwise, when fewer requests coincide
-    latency: float = 832.0  # of a load, which the stages in flight must cover
-    contention: float = 0.0981  # added to that, per byte that the epilogue moves beside each stage
-    dram: float = 0.000321  # per byte
-    store: float = 0.0239  # per byte that an epilogue moves
-    turn: float = 400.0  # from one tile to the next, where the stores are held back,
-    activate: float = 0.006  # and per byte if they are an activation's
-    in_pairs: float = 0.02  # the share lost because its two consumers wait for the same stages
-    idle: float = 0.234  # the share of an idle SM's time that the others gain, as clock
-    cooperative: float = 0.0194  # the share lost because all SMs load and store in bursts
-    cluster: float = 556.0
-    split: float = 3200.0
-    split_byte: float = 0.000378
-    decode: float = 0.018  # per FP4 element in one SM,
-    decoded_row: float = 0.0002  # and for each row of the tile
-    decoded_stage: float = 100.0
-    decoded_tile: float = 1000.0
-    decoded_store: float = 0.05  # per element of the tile
-    paired: float = 0.8  # the share of its time that a tile adds if it shares its SM
-    sharp_waves: float = 3.0  # how many waves of ragged groups still have edges
-    drift: float = 10000.0  # the depth at which lone CTAs drift apart, and fetch half as fast
-    step: float = 100.0  # per step of an epilogue,
-    input: float = 300.0  # and more if it cannot load its input ahead
-    launch: float = 6000.0
-    blend: float = 4.51  # the exponent of the norm that stands for a maximum
+    multiply: float = 0.000312  # per 16-bit multiply-add in one SM
+    stage: float = 191.0  # the least that one stage takes
+    gather: float = 2.34  # per line of 128 bytes
+    receive: float = 0.00909  # per byte into one SM
+    fetch_in_step: float = 0.00846  # per byte from L2 and SM, when all SMs fetch: in step,
+    fetch: float = 0.0132  # and otherwise, when fewer requests coincide
+    latency: float = 1050.0  # of a load, which the stages in flight must cover
+    contention: float = 0.0397  # added to that, per byte that the epilogue moves beside each stage
+    dram: float = 0.000363  # per byte
+    store: float = 0.0269  # per byte that an epilogue moves
+    activate: float = 0.00681  # per byte of an activation whose stores are held back
+    idle: float = 0.139  # the share of an idle SM's time that the others gain, as clock
+    cooperative: float = 0.0132  # the share lost because two consumers wait for the same stages,
+    ragged_pairs: float = 0.019  # and also for a CTA with other rows of a group,
+    gather_in_pairs: float = 0.0384  # and for its gather
+    bursts: float = 0.00567  # the share lost because all SMs store at once
+    cluster: float = 819.0
+    split: float = 1970.0
+    split_byte: float = 0.000542
+    decode: float = 0.0203  # per FP4 element in one SM,
+    decoded_row: float = 0.000184  # and for each row of the tile
+    decoded_stage: float = 108.0
+    decoded_tile: float = 220.0
+    decoded_store: float = 0.0393  # per element of the tile
+    paired: float = 0.854  # the share of its time that a tile adds if it shares its SM
+    skipped: float = 0.0951  # what a block of rows that is not multiplied costs all the same
+    tail: float = 0.197  # of the time that DRAM takes for one wave, which ends unevenly
+    last_wave: float = 0.303  # what ragged groups lose at the end, in waves
+    sharp_waves: float = 9.53  # how many waves of ragged groups still have edges
+    drift: float = 29300.0  # the depth at which lone CTAs drift apart, and fetch half as fast
+    step: float = 37.2  # per step of an epilogue,
+    input: float = 265.0  # and more if it cannot load its input ahead
+    launch: float = 6830.0
+    blend: float = 5.67  # the exponent of the norm that stands for a maximum
     dram_blend: float = 3.29
 
 
@@ -57,19 +61,27 @@ def _blend(exponent: float, *times: float) -> float:
     return sum(time**exponent for time in times) ** (1 / exponent)
 
 
+def _used(problem: Problem) -> float:
+    """The share of the groups that are likely to have rows."""
+    if problem.grouping is not Grouping.VARLEN_M:
+        return 1.0
+    return 1 - (1 - 1 / problem.groups) ** problem.m
+
+
 def _blocks(problem: Problem, rows: int) -> float:
     """How many blocks of `rows` a group is likely to take."""
     if problem.grouping is not Grouping.VARLEN_M:
         return -(-problem.m // rows)
-    mean = problem.m / problem.groups
-    return max(mean / rows + 0.5, min(mean, 1.0))
+    return max(problem.m / problem.groups / rows + _used(problem) / 2, _used(problem))
 
 
 def _waves(problem: Problem, load: float, rates: Rates) -> float:
     """For `load` tiles per SM. Groups of unequal size blur the edges between waves."""
     if problem.grouping is Grouping.BATCH:
         return -(-load // 1)
-    return max(load + 0.5 + sin(2 * pi * load) / pi * exp(-load / rates.sharp_waves), 1.0)
+    return max(
+        load + rates.last_wave + sin(2 * pi * load) / pi * exp(-load / rates.sharp_waves), 1.0
+    )
 
 
 def _mainloop(
@@ -88,7 +100,7 @@ def _mainloop(
     in_step = variant.cluster_n == 1 and (variant.grouping == "batch" or paired_in_depth)
     fetch = rates.fetch_in_step if in_step else rates.fetch
     if variant.cluster_size == 1 and not in_step:
-        fetch *= 1 + k / rates.drift
+        fetch *= 1 + (k / rates.drift) ** 2
     multiply = rows * variant.tile_n * line_bytes / 2 * rates.multiply
     return _blend(
         rates.blend,
@@ -127,7 +139,8 @@ def _decoding_nanoseconds(problem: Problem, variant: Variant, split_k: int, rate
     tile += rates.decoded_stage * depth / variant.tile_k
     tile += rates.decoded_tile + rates.decoded_store * variant.tile_m * variant.tile_n
     total = tile * (1 + (waves - 1) * (rates.paired if residents(variant) > 1 else 1))
-    total = _blend(rates.dram_blend, total, problem.k * n * groups * 0.53 * rates.dram)
+    read = problem.b.rows * n * groups * _used(problem)
+    total = _blend(rates.dram_blend, total, read * rates.dram)
     return total + _overhead(problem, split_k, rates)
 
 
@@ -144,9 +157,10 @@ def nanoseconds(problem: Problem, variant: Variant, split_k: int, rates: Rates =
     waves = _waves(problem, load, rates)
 
     # Rows past the last block of 64 are not multiplied. A cluster waits for its fullest CTA.
-    rows: float = min(variant.tile_m, BLOCK_ROWS * _blocks(problem, BLOCK_ROWS))
+    rows: float = min(variant.tile_m, BLOCK_ROWS * -(-m // BLOCK_ROWS))
     if variant.ragged_rows:
-        rows = min(rows, BLOCK_ROWS * _blocks(problem, BLOCK_ROWS * variant.cluster_m) / down)
+        rows = BLOCK_ROWS * _blocks(problem, BLOCK_ROWS * variant.cluster_m) / down
+        rows += rates.skipped * (variant.tile_m - rows)
     a_rows = min(variant.tile_m, max(m, 1)) if variant.cluster_n == 1 else variant.tile_m
     stages = -(-k // (split_k * variant.tile_k))
     buffers = _buffers(variant)
@@ -155,18 +169,23 @@ def nanoseconds(problem: Problem, variant: Variant, split_k: int, rates: Rates =
     mainloop = stages * _mainloop(
         variant, rates, rows, a_rows, load / waves, moved / max(stages, 1), k
     )
+    if ragged and variant.cluster_m > 1 and not variant.pingpong:
+        mainloop *= 1 + rates.ragged_pairs + (rates.gather_in_pairs if variant.a_idx else 0.0)
+    if not variant.pingpong:
+        mainloop *= 1 + rates.cooperative
     step = rates.step + (rates.input if buffers.input_slots == 1 else 0.0)
     epilogue = moved * rates.store + steps * step  # by one warpgroup
     if variant.pingpong:  # two epilogues can run at once, behind a mainloop
         total = mainloop + (waves - 1) * max(mainloop, (mainloop + epilogue) / 2) + epilogue
     elif buffers.held:  # the arithmetic is left, and the last tile's stores
-        exposed = rates.turn + (moved * rates.activate if variant.postact else 0.0)
-        total = waves * (mainloop * (1 + rates.in_pairs) + exposed) + epilogue / 2
+        exposed = moved * rates.activate if variant.postact else 0.0
+        total = waves * (mainloop + exposed) + epilogue / 2
     else:
-        total = waves * (mainloop + epilogue / 2) + (waves - 1) * mainloop * rates.cooperative
+        total = waves * (mainloop + epilogue / 2) + (waves - 1) * mainloop * rates.bursts
 
-    read = k * (m * groups + problem.n * (min(groups, problem.m) if ragged else groups))
-    total = _blend(rates.dram_blend, total, read * ITEM_BYTES[variant.a.dtype] * rates.dram)
+    read = k * groups * (m + problem.n * _used(problem))
+    streaming = read * ITEM_BYTES[variant.a.dtype] * rates.dram
+    total = _blend(rates.dram_blend, total, streaming * (1 + rates.tail * ragged / waves))
     if variant.cluster_size > 1:
         total += rates.cluster
     return total + _overhead(problem, split_k, rates)

@@ -122,11 +122,11 @@ def chosen_speed(sample: Sample, rates: Rates) -> float:
 
 
 def verdict(samples: list[Sample], rates: Rates) -> str:
-    speeds = {sample.name: chosen_speed(sample, rates) for sample in samples}
-    worst = min(speeds, key=speeds.__getitem__)
+    speeds = [chosen_speed(sample, rates) for sample in samples]
+    worst = samples[speeds.index(min(speeds))].name
     return (
-        f"within 5% on {sum(speed >= 0.95 for speed in speeds.values())} of {len(speeds)}, "
-        f"mean {geometric_mean(speeds.values()):.3f}, worst {speeds[worst]:.3f} ({worst})"
+        f"within 5% on {sum(speed >= 0.95 for speed in speeds)} of {len(speeds)}, "
+        f"mean {geometric_mean(speeds):.3f}, worst {min(speeds):.3f} ({worst})"
     )
 
 

@@ -4,18 +4,23 @@ import json
 import os
 import time
 from dataclasses import replace
+from itertools import product
 from unittest import mock
 
 import pytest
+import torch
 
-from bench import peers, sweep
+from bench import fit, peers, sweep
 from bench.__main__ import main
 from bench.case import GPU, Peer
 from bench.measure import Result, measure
 from bench.report import Report
 from bench.suites import SUITES
 from bench.worker import Failed, Lost, Worker
-from hybrid import ops
+from hybrid import GemmConfig, ops
+from hybrid._rehearsal import TARGETS, problems
+from hybrid.backends import cute_sm90
+from hybrid.backends.cute_sm90_cost import RATES, nanoseconds
 
 pytestmark = pytest.mark.skipif(GPU, reason="on a GPU, run the benchmarks themselves")
 
@@ -98,3 +103,30 @@ def test_sweep(out, tmp_path, capsys):
     (result,) = json.loads((tmp_path / "sweep.json").read_text())["results"]
     assert list(result["configs"]) == ["tile_m=32 tile_n=64", "tile_m=64 tile_n=64"]
     assert result["backend"] == "triton" and list(result["peers"]) == ["cuBLAS"]
+
+
+def test_the_fit_learns_a_gpu_on_which_splitting_k_costs_more():
+    truth, device = RATES._replace(split=3 * RATES.split), TARGETS["sm_90a"].device
+
+    def products():
+        for m, n, k in product((8, 100), (512, 1024, 2048), (2048, 4096)):
+            ops.gemm(*(torch.empty(shape, dtype=torch.bfloat16) for shape in ((m, k), (k, n))))
+
+    samples = []
+    for problem in problems(products, device):
+        seconds = {
+            config: nanoseconds(problem, cute_sm90.variant(problem, config), config.split_k, truth)
+            / 1e9
+            for config in cute_sm90.candidates(problem, device, GemmConfig())[:16]
+        }
+        samples.append(fit.Sample(str(problem), problem, seconds))
+    assert min(fit.chosen_speed(sample, RATES) for sample in samples) < 0.95
+    fitted = fit.fit(samples)
+    assert min(fit.chosen_speed(sample, fitted) for sample in samples) > 0.98
+
+
+def test_the_fit_times_and_saves_its_problems(tmp_path, capsys):
+    fit.main(["--measure", "2", "--no-fit", "--seconds", "0.01", "--out", str(tmp_path)])
+    measured = capsys.readouterr().out.splitlines()[-1]
+    fit.main(["--no-fit", "--out", str(tmp_path)])
+    assert " of 2, " in measured and capsys.readouterr().out.splitlines() == [measured]

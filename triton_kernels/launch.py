@@ -39,23 +39,17 @@ def multiple(value: int, divisor: int) -> int:
     return marked
 
 
-class _Thread(threading.local):
-    device: int | None = None  # whose context is known to be current
-
-
-_thread = _Thread()
-
-
-def _in_context(launch: Callable[..., None], device: int) -> Callable[..., None]:
+class _Context(threading.local):
     """Encoding a descriptor needs a CUDA context, which a thread lacks until its first launch."""
 
-    def bind_and_launch(*leading: Any) -> None:
-        if _thread.device != device:
-            torch.cuda.set_device(device)
-            _thread.device = device
-        launch(*leading)
+    device: int | None = None  # whose context is known to be current in this thread
 
-    return bind_and_launch
+    def bind(self, device: int) -> None:
+        torch.cuda.set_device(device)
+        self.device = device
+
+
+context = _Context()
 
 
 def _supported(options: dict[str, Any]) -> dict[str, Any]:
@@ -157,9 +151,11 @@ class Launcher:
         # The three Nones are the launch metadata and the two hooks of Triton's profiler.
         handles = (compiled.function, compiled.packed_metadata, None, None, None)
         device, stream = driver.active.get_current_device(), driver.active.get_current_stream
+        encodes = any(isinstance(value, Descriptor) for value in leading)
 
         def launch(*leading: Any) -> None:
+            if encodes and context.device != device:
+                context.bind(device)
             run(*grid, stream(device), *handles, *leading, *trailing)
 
-        encodes = any(isinstance(value, Descriptor) for value in leading)
-        return _in_context(launch, device) if encodes else launch
+        return launch

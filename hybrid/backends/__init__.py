@@ -11,6 +11,12 @@ from ..problem import Operands, Problem
 Launch = Callable[[Operands], None]
 
 
+def resident_ctas(problem: Problem, device: Device, per_sm: int) -> int:
+    """How many CTAs a persistent launch has, if `per_sm` of them fit in an SM."""
+    # A GPU spreads CTAs out before it doubles them up, so only `sm_count` CTAs leave SMs free.
+    return problem.sm_count * (per_sm if problem.sm_count >= device.sm_count else 1)
+
+
 class Backend(Protocol):
     def unavailable(self, device: Device) -> str | None:
         """Why this backend runs nothing on `device`, or None."""

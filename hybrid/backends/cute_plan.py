@@ -1,6 +1,5 @@
 """Plans the launches of a CuTe GEMM: the schedule table, the kernel and any reduction after it."""
 
-import threading
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -16,20 +15,14 @@ from ..cute_kernels.sm90.resources import residents
 from ..cute_kernels.variant import Variant
 from ..device import Device
 from ..problem import Epilogue, Grouping, Matrix, Operands, Problem, Scales, Vector
-from . import Launch
+from ..triton_kernels.launch import context
+from . import Launch, resident_ctas
 from .cute_problem import most_tiles, pitch, storage_of
 from .cute_schedule import starts_early
 from .schedule import plan_schedule
 from .triton import plan_finish
 
 _VECTORS = ("bias", "row_scale", "alpha", "beta", "amax", "a_idx", "signals")
-
-
-class _Thread(threading.local):
-    device = -1
-
-
-_thread = _Thread()
 
 
 def _extent(problem: Problem, name: str, groups: int) -> Extent:
@@ -75,9 +68,7 @@ def _geometry(problem: Problem, variant: Variant, config: GemmConfig, device: De
     )
     if problem.grouping is Grouping.VARLEN_M:
         grid = grid._replace(total=most_tiles(problem, rows, cols))
-    # A GPU spreads CTAs out before it doubles them up, so only `sm_count` CTAs leave SMs free.
-    per_sm = residents(variant) if problem.sm_count >= device.sm_count else 1
-    resident = per_sm * problem.sm_count // variant.cluster_size
+    resident = resident_ctas(problem, device, residents(variant)) // variant.cluster_size
     layouts: dict[str, Any] = {name: _steps(getattr(problem, name)) for name in _VECTORS}
     layouts |= {name: _extent(problem, name, problem.groups) for name in ("a", "b", "c", "postact")}
     return Geometry(
@@ -125,11 +116,8 @@ def _plan_kernel(
         scaled = on_device or alpha != 1 or beta != 1
         if (function := kernels[scaled]) is None:
             function = kernels[scaled] = load_kernel(replace(variant, scaled=scaled), arch)
-        if _thread.device != index:
-            # Encoding a descriptor needs a current context, which a new thread (autograd's, say)
-            # lacks until its first launch.
-            torch.cuda.set_device(index)
-            _thread.device = index
+        if context.device != index:
+            context.bind(index)
         table = schedule(operands) if schedule else None
         addresses = [*absent, drow_partials, 0 if table is None else table.data_ptr()]
         for i, field in present:

@@ -18,7 +18,7 @@ from ..triton_kernels.gemm.variant import Variant
 from ..triton_kernels.interpreter import INTERPRETED
 from ..triton_kernels.launch import Launcher, multiple
 from ..triton_kernels.layout import Layout, matrix_layout
-from . import Launch
+from . import Launch, resident_ctas
 from .schedule import plan_schedule
 from .triton_activations import ACTIVATIONS
 from .triton_configs import (
@@ -76,10 +76,7 @@ def plan(problem: Problem, device: Device, config: GemmConfig) -> Launch:
     schedule = plan_schedule(problem, tile.m) if scheduled else None
     cta = resources(problem, device, tile)
     transport = choose_transport(problem, device, tile, splits)
-    programs = None
-    if config.persistent:
-        # A GPU spreads CTAs out before it doubles them up, so only `sm_count` CTAs leave SMs free.
-        programs = problem.sm_count * (cta.resident if problem.sm_count >= device.sm_count else 1)
+    programs = resident_ctas(problem, device, cta.resident) if config.persistent else None
     has_tf32 = device.capability >= (8, 0) if device.kind == "cuda" else device.capability == (9, 4)
     tf32 = problem.allow_tf32 and problem.a.dtype == torch.float32 and has_tf32
 

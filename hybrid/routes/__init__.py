@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 
+from ..backends.cute_problem import decodes
 from ..config import GemmConfig
 from ..problem import Grouping, Problem
 from . import blackwell_layouts, dequantize_first, quantize_after
@@ -43,10 +44,10 @@ def find(request: Request, problem: Problem, dtype: torch.dtype) -> Route:
     if not tuned:
         return direct(request, problem)
 
-    half_plain = dequantize_first.with_plain_a(problem)
+    plain = dequantize_first.dequantized(problem)
+    half_plain = dequantize_first.with_plain_a(problem, plain)
     if problem.a_scales and not _declined_by(tuned, request, half_plain):
         return dequantize_first.route_for_a(request, problem, half_plain, declined)
-    plain = dequantize_first.dequantized(problem)
     if request.forced is None:
         if _rows_per_matrix(problem) * (2 if problem.a_scales else 1) <= FEW_ROWS:
             reason = f"{declined[tuned]}, and for so few rows it is faster to decode in the GEMM"
@@ -59,8 +60,7 @@ def find(request: Request, problem: Problem, dtype: torch.dtype) -> Route:
 
 def _declined_by(tuned: str | None, request: Request, problem: Problem) -> dict[str, str]:
     declined = declined_by(tuned, request, problem)
-    decodes = tuned and not declined and problem.b_scales and not problem.a_scales
-    many = decodes and _rows_per_matrix(problem) > FP4_ROWS
+    many = tuned and not declined and decodes(problem) and _rows_per_matrix(problem) > FP4_ROWS
     if many and not declined_by(tuned, request, dequantize_first.dequantized(problem)):
         return {str(tuned): "for so many rows it is faster to dequantize b first"}
     return declined

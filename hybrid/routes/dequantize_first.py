@@ -58,10 +58,9 @@ def dequantized(problem: Problem) -> Problem:
     return replace(problem, a=a, b=_transposed(b), alpha=alpha, a_scales=None, b_scales=None)
 
 
-def with_plain_a(problem: Problem) -> Problem:
-    """`problem` on a's values, for a kernel that decodes b itself."""
+def with_plain_a(problem: Problem, plain: Problem) -> Problem:
+    """`plain`, with `problem`'s quantized b, for a kernel that decodes b itself."""
     assert problem.b_scales
-    plain = dequantized(problem)
     return replace(plain, b=problem.b, b_scales=replace(problem.b_scales, global_scale=None))
 
 

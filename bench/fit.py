@@ -13,8 +13,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from math import exp, log
-from statistics import fmean, geometric_mean
+from statistics import geometric_mean
 from typing import NamedTuple
+
+from numpy import average
 
 import hybrid
 from hybrid import GemmConfig, ops
@@ -96,7 +98,7 @@ def _residuals(sample: Sample, rates: Rates) -> list[float]:
     pairs = list(zip(guesses, times, strict=True))
     errors = [log(guess / time / 1e9) for guess, time in pairs]
     weights = [max(min(times) / time, min(guesses) / guess) ** 8 for guess, time in pairs]
-    mean = fmean(errors, weights)
+    mean = float(average(errors, weights=weights))
     return [mean / 8] + [w * (error - mean) for w, error in zip(weights, errors, strict=True)]
 
 

@@ -24,7 +24,7 @@ _LINES = 32 // SCALE_RUN  # the rows or columns that one instruction serves
 
 
 class _Scales(ABC):
-    """Rows and columns that do not exist get the scales of one that does."""
+    """Columns that do not exist get the scales of one that does."""
 
     def __init__(self, stages: Stages, arguments: Arguments, warp: Any) -> None:
         self._stages, self._arguments, self._warp = stages, arguments, warp
@@ -59,7 +59,7 @@ class _Scales(ABC):
 
 
 class FloatScales(_Scales):
-    """The fp32 scales of FP8 operands. A gathered row that does not exist has scales of zero."""
+    """The fp32 scales of FP8 operands. A row that does not exist has scales of zero."""
 
     def _copy(self, block: Any, line: Any, slot: Any, in_tile: Any) -> None:
         variant, tile = self._stages.variant, self._tile

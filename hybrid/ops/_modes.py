@@ -10,19 +10,26 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
 
 
 def traced(*tensors: Any) -> bool:
     """Whether the call must go through its torch.library op, which is slower but can be seen.
 
     That is so under torch.compile, in a dispatch mode (`explain` is one) and for tensor subclasses.
+    Such an op would drop a forward-mode tangent, so an eager call with one is refused here.
     """
-    if is_compiling() or _len_torch_dispatch_stack():
+    if is_compiling():
         return True
-    for t in tensors:  # any() would take twice as long
-        if t is not None and type(t) not in _PLAIN_TYPES and isinstance(t, Tensor):
-            return True
-    return False
+    if not _len_torch_dispatch_stack():
+        for t in tensors:  # any() would take twice as long
+            if t is not None and type(t) not in _PLAIN_TYPES and isinstance(t, Tensor):
+                break
+        else:
+            return False
+    if forward_ad._current_level >= 0 and _has_tangent(tensors):
+        raise NotImplementedError("hybrid's ops have no jvp, so forward-mode AD cannot pass them")
+    return True
 
 
 def needs_grad(*tensors: Any) -> bool:
@@ -31,7 +38,13 @@ def needs_grad(*tensors: Any) -> bool:
         for t in tensors:
             if t is not None and isinstance(t, Tensor) and t.requires_grad:
                 return True
-    return forward_ad._current_level >= 0 and any(
+    return forward_ad._current_level >= 0 and _has_tangent(tensors)
+
+
+def _has_tangent(tensors: tuple[Any, ...]) -> bool:
+    if not is_compiling() and torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD):
+        return False  # inside a layer's torch.library op, where unpack_dual would fail
+    return any(
         isinstance(t, Tensor) and forward_ad.unpack_dual(t).tangent is not None for t in tensors
     )
 

@@ -1,11 +1,13 @@
 """Gradients and autocast of `ops.gemm` and `ops.activation`, and the refusals of the other ops."""
 
 import math
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 from hybrid import ops
 from tests import reference
@@ -189,13 +191,35 @@ def test_a_missing_backward_raises_when_reached(what, compiled):
         result.sum().backward()
 
 
-def test_forward_mode_tangents_are_not_dropped():
-    x = torch.randn(8, 8, dtype=torch.bfloat16)
-    with forward_ad.dual_level():
-        dual = forward_ad.make_dual(x, x)
-        for call in (lambda: ops.gemm(dual, x), lambda: ops.activation(dual, "relu")):
-            with pytest.raises(NotImplementedError, match="jvp"):
-                call()
+class Subclass(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("route", ["eager", "subclass", "dispatch mode"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        pytest.param(lambda x, w: ops.gemm(x, w), id="gemm"),
+        pytest.param(lambda x, w: ops.gemm(w, w, c=x), id="c"),
+        pytest.param(lambda x, w: ops.gemm(x, w, out=torch.empty_like(w)), id="out"),
+        pytest.param(lambda x, w: ops.gemm_act(x, w, "relu")[1], id="gemm_act"),
+        pytest.param(lambda x, w: ops.activation(x, "relu"), id="activation"),
+        pytest.param(lambda x, w: ops.dactivation(w, x, "relu"), id="dactivation"),
+        pytest.param(lambda x, w: ops.linear(x, w), id="linear"),
+        pytest.param(lambda x, w: ops.mlp(x, w, w, activation="relu"), id="mlp"),
+        pytest.param(lambda x, w: ops.grouped_mm(x, w, offs=torch.tensor([3, 8])), id="grouped_mm"),
+        pytest.param(lambda x, w: ops.quantize(x, "fp8_row").dequantize(x.dtype), id="quantize"),
+    ],
+)
+def test_forward_mode_tangents_are_not_dropped(function, route):
+    x, w = torch.randn(2, 8, 8, dtype=torch.bfloat16)
+    expected = function(x, w)
+    x = x.clone().as_subclass(Subclass if route == "subclass" else torch.Tensor)
+    mode = FlopCounterMode(display=False) if route == "dispatch mode" else nullcontext()
+    with forward_ad.dual_level(), mode:
+        assert torch.equal(function(x, w), expected)  # no tangent, so nothing to refuse
+        with pytest.raises(NotImplementedError, match="jvp"):
+            function(forward_ad.make_dual(x, w), w)
 
 
 def test_a_leaf_that_requires_grad_is_not_overwritten():

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._settings import forced_backend
-from ._checks import FLOATS, INDICES, check_shape, check_tensor
+from .._settings import checking_indices, forced_backend
+from ._checks import FLOATS, INDICES, check_range, check_shape, check_tensor
 from ._gemm import gemm
 from ._layer import first_order_only
-from ._modes import autocast
+from ._modes import autocast, traced
 
 
 def grouped_mm(
@@ -80,6 +80,10 @@ def _check(a: Tensor, b: Tensor, offs: Any, bias: Any) -> None:
     if bias is not None:
         check_tensor("bias", bias, FLOATS, a.device)
         check_shape("bias", bias, (n,), (n,) if a.ndim > b.ndim else (groups, n))
+    if offs is not None and not traced(offs) and checking_indices():
+        check_range("offs", offs, n if a.ndim == 3 else a.shape[0 if b.ndim == 3 else 1])
+        if (offs.diff() < 0).any():
+            raise ValueError(f"offs decreases, in {offs}; expected it never to")
 
 
 class _GroupedByDepth(torch.autograd.Function):

@@ -204,6 +204,17 @@ def test_hybrid_check_reads_the_indices(valid, change, launches, monkeypatch):
     assert len(launches) == 2
 
 
+@pytest.mark.parametrize("shapes", [((4, 8), (2, 8, 8)), ((8, 4), (4, 8)), ((2, 8, 8), (8, 4))])
+@pytest.mark.parametrize(("bad", "message"), [((2, 5), "holds 5"), ((3, 2), "decreases")])
+def test_hybrid_check_reads_offs(shapes, bad, message, launches, monkeypatch):
+    a, b = map(torch.randn, shapes)
+    monkeypatch.setenv("HYBRID_CHECK", "1")
+    ops.grouped_mm(a, b, offs=ints(0, 4))
+    with pytest.raises(ValueError, match=f"^offs {message}"):
+        ops.grouped_mm(a, b, offs=ints(*bad))
+    assert len(launches) == 1
+
+
 def test_hybrid_check_reads_lengths(monkeypatch):
     assert ops.cu_seqlens(ints(2, -1, 3)).tolist() == [0, 2, 2, 5]
     monkeypatch.setenv("HYBRID_CHECK", "1")

@@ -1,4 +1,4 @@
-"""Whether Triton interprets kernels on the CPU, and a repair that this needs."""
+"""Whether Triton interprets kernels on the CPU, and the repairs that this needs."""
 
 from typing import Any
 
@@ -18,3 +18,16 @@ if INTERPRETED and triton.__version__.startswith("3.6."):
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = _patch_tensor_and_index
+
+if INTERPRETED:
+    # A comparison's result is labelled with its operands' type, so a scalar one is broadcast as
+    # integers, which Triton 3.9 refuses as a mask.
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    _binary_op = InterpreterBuilder.binary_op
+
+    def _binary_op_with_bools(self: Any, *args: Any) -> Any:
+        result = _binary_op(self, *args)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    InterpreterBuilder.binary_op = _binary_op_with_bools

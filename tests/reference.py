@@ -12,7 +12,8 @@ import torch.nn.functional as F
 
 
 def _swiglu_oai(gate, up):
-    gate, up = gate.clamp(max=7), up.clamp(-7, 7)
+    # Not clamp(), whose slope at the bound itself is 1 in torch 2.11 and 0 in 2.16.
+    gate, up = torch.where(gate > 7, 7, gate), torch.where(up.abs() > 7, 7 * up.sign(), up)
     return (up + 1) * (gate * torch.sigmoid(1.702 * gate))
 
 

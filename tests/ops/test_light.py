@@ -54,6 +54,13 @@ def test_activations(run, name, interleave):
     check_both_directions(run, randn(ROWS, WIDTH, scale=4), name, interleave)
 
 
+def test_the_gradient_passes_at_the_bounds_of_swiglu_oai_and_stops_past_them(run):
+    x = torch.tensor([[7, 7], [7, -7], [7.5, 7.5], [7.5, -7.5]], dtype=HALF, device=DEVICE)
+    dx = run("dactivation", torch.ones_like(x[:, :1]), x, "swiglu_oai")
+    assert dx[:2].all() and not dx[2:].any()
+    check_both_directions(run, x, "swiglu_oai")
+
+
 VIEWS = {
     "fp32": lambda: randn(ROWS, WIDTH, dtype=torch.float32),
     "fp16": lambda: randn(ROWS, WIDTH, dtype=torch.float16),

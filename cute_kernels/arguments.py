@@ -29,6 +29,9 @@ class Addresses(NamedTuple):
     table: Number = 0  # see schedulers.table
 
 
+LEADING = 3  # the addresses that are passed one by one. The others come as a list
+
+
 class Extent(NamedTuple):
     """A matrix's sizes, and its strides in bytes."""
 

@@ -1,7 +1,7 @@
 """Compiles a kernel together with the host code that encodes its descriptors and launches it.
 
-The compiled function takes ``(*Addresses, alpha, beta, Geometry, stream)`` as plain numbers, so
-that a call converts no tensor. Everything but the `Variant` is symbolic.
+The compiled function takes ``(a, b, out, the other Addresses, alpha, beta, Geometry, stream)`` as
+plain numbers, so that a call converts no tensor. Everything but the `Variant` is symbolic.
 """
 
 from typing import Any, TypeAlias
@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from cutlass import Float32, GridConstant, Int32, Int64, cute
 from cutlass.experimental.cuda import TensorMap
 
-from .arguments import Addresses, Arguments, Extent, Geometry, ScaleSteps, Steps
+from .arguments import LEADING, Addresses, Arguments, Extent, Geometry, ScaleSteps, Steps
 from .schedulers.maps import FastDivisor
 from .sm90.kernel import Kernel as HopperKernel
 from .sm100.kernel import Kernel as BlackwellKernel
@@ -50,7 +50,17 @@ def compile_kernel(variant: Variant, arch: str, options: str = "") -> Any:
         run(arguments, a, b, out, c, postact, sa, sb)
 
     @cute.jit(preprocess=False)
-    def launch(at: Any, alpha: Float32, beta: Float32, geometry: Any, stream: Any) -> None:
+    def launch(
+        a: Int64,
+        b: Int64,
+        out: Int64,
+        others: Any,
+        alpha: Float32,
+        beta: Float32,
+        geometry: Any,
+        stream: Any,
+    ) -> None:
+        at = Addresses(a, b, out, *others)
         maps = [
             route and route.describe(getattr(at, name), getattr(geometry, name))
             for name, route in routes._asdict().items()
@@ -72,9 +82,11 @@ def compile_kernel(variant: Variant, arch: str, options: str = "") -> Any:
             use_pdl=geometry.dependent,
         )
 
+    addresses = _symbolic(Addresses())
     return cute.compile(
         launch,
-        _symbolic(Addresses()),
+        *addresses[:LEADING],
+        addresses[LEADING:],
         Float32(0),
         Float32(0),
         _symbolic(Geometry()),

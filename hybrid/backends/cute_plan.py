@@ -8,7 +8,7 @@ import torch
 import tvm_ffi
 
 from ..config import GemmConfig
-from ..cute_kernels.arguments import Addresses, Extent, Geometry, ScaleSteps, Steps
+from ..cute_kernels.arguments import LEADING, Addresses, Extent, Geometry, ScaleSteps, Steps
 from ..cute_kernels.cache import load_kernel
 from ..cute_kernels.schedulers.maps import Grid
 from ..cute_kernels.sm90.resources import residents
@@ -99,13 +99,14 @@ def _plan_kernel(
     schedule = plan_schedule(problem, variant.tile_m * variant.cluster_m) if tabled else None
     alpha_on_device, beta_on_device = problem.alpha is not None, problem.beta is not None
     uses_beta, index = problem.c is not None, device.index
-    # Where each tensor of this problem stands in `Addresses`, and in `Operands`.
+    # Where each tensor of this problem stands in the list of addresses, and in `Operands`.
     present = [
         (i, Operands._fields.index(name))
-        for i, name in enumerate(Addresses._fields)
+        for i, name in enumerate(Addresses._fields[LEADING:])
         if getattr(problem, "quantize_to" if name == "out_scales" else name, None)
     ]
-    absent = [0] * len(Addresses._fields[:-2])
+    absent = [0] * len(Addresses._fields[LEADING:-2])
+    no_others = tvm_ffi.convert([*absent, 0, 0])  # a plain product then converts no list
 
     kernels: list[Any] = [None, None]  # without and with alpha and beta
     on_device = alpha_on_device or beta_on_device
@@ -118,11 +119,15 @@ def _plan_kernel(
             function = kernels[scaled] = load_kernel(replace(variant, scaled=scaled), arch)
         if context.device != index:
             context.bind(index)
-        table = schedule(operands) if schedule else None
-        addresses = [*absent, drow_partials, 0 if table is None else table.data_ptr()]
-        for i, field in present:
-            addresses[i] = operands[field].data_ptr()
-        function(addresses, alpha, beta, geometry, torch._C._cuda_getCurrentRawStream(index))
+        others = no_others
+        if present or schedule:
+            table = schedule(operands) if schedule else None
+            others = [*absent, drow_partials, 0 if table is None else table.data_ptr()]
+            for i, field in present:
+                others[i] = operands[field].data_ptr()
+        a, b, out = operands[0].data_ptr(), operands[1].data_ptr(), operands[2]
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        function(a, b, 0 if out is None else out.data_ptr(), others, alpha, beta, geometry, stream)
 
     return launch
 

@@ -74,7 +74,7 @@ class Launcher:
     Args:
         aligned: the parameters or tuple fields whose tensors always start on a 16-byte boundary.
         options: Triton's own, such as ``num_warps``. ``launch_pdl`` applies from Hopper on, where
-            the kernel must then call ``gdc_wait`` before it touches global memory.
+            the kernel must then call `wait_for_previous` before it touches global memory.
     """
 
     def __init__(

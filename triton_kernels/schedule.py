@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents
-from triton.language.target_info import cuda_capability_geq
 
-from .interpreter import INTERPRETED
+from .dependent import let_next_start
 from .layout import Layout, tile_pointers
 
 HEADER = tl.constexpr(4)
@@ -194,8 +192,7 @@ def schedule_kernel(
     postact_layout: Layout,
 ) -> None:
     """Program 0 fills the table. The others zero the outputs that have a layout."""
-    if not INTERPRETED and cuda_capability_geq(9):
-        gdc_launch_dependents()
+    let_next_start()
     if tl.program_id(0) == 0:
         _fill_table(table, extents, order, signals, groups)
     else:

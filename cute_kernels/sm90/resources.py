@@ -51,7 +51,7 @@ def _with_backlog(buffers: Buffers) -> Buffers:
     """Holds as many steps as registers allow, where that hides an epilogue that only stores."""
     variant = buffers.variant
     plain = not (variant.c or variant.signals or variant.symmetric or variant.quantize_to)
-    lean = not (variant.b_scales or variant.split_k or variant.decoding)
+    lean = not (variant.b_scales or variant.split_k)
     # Any narrower tile can hide its epilogue by ping-pong.
     if not (plain and lean and (variant.tile_m, variant.tile_n) == (128, 256)):
         return buffers

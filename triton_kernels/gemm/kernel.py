@@ -8,11 +8,9 @@ A matrix that comes with a descriptor moves by TMA, and any other through pointe
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-from triton.language.target_info import cuda_capability_geq
 
+from ..dependent import let_next_start, wait_for_previous
 from ..descriptor import load_box
-from ..interpreter import INTERPRETED
 from ..layout import Layout, Rows, load_tile, store_tile, vector_pointers
 from .epilogue import Terms, epilogue
 from .load import Factors, load_a, load_b, open_b, rows_of_a
@@ -119,10 +117,10 @@ def gemm_kernel(
     V: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    if not INTERPRETED and cuda_capability_geq(9) and not (V.multiplies and V.finishes):
-        gdc_launch_dependents()
+    if not (V.multiplies and V.finishes):
+        let_next_start()
         if V.finishes:
-            gdc_wait()  # it may have started before the partials, or anything else, were written
+            wait_for_previous()  # which writes the partials
     if V.streams:
         tl.assume(tiling.k > 0)  # or the loop is compiled a second time, for tiles with no steps
     tiles = count_tiles(table, tiling, V)

@@ -4,10 +4,8 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-from triton.language.target_info import cuda_capability_geq
 
-from ..interpreter import INTERPRETED
+from ..dependent import let_next_start, wait_for_previous
 from ..layout import Layout
 from .codec import decode, decode_scales
 from .tiles import Blocks, Tiling, locate
@@ -60,9 +58,8 @@ def dequantize_kernel(
     blocks: Blocks,
     COLUMN_MAJOR: tl.constexpr,
 ) -> None:
-    if not INTERPRETED and cuda_capability_geq(9):
-        gdc_launch_dependents()
-        gdc_wait()
+    let_next_start()
+    wait_for_previous()
     matrix, down, across = locate(tl.program_id(0), tiling)
     if group_sizes is not None:  # noqa: SIM102 - the outer test is made at compile time
         if _element(group_sizes, strides.group_sizes, matrix) <= 0:

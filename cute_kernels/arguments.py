@@ -8,7 +8,7 @@ Number = Any
 
 
 class Addresses(NamedTuple):
-    """What changes from call to call. An absent tensor has address 0."""
+    """The tensors' addresses, which change from call to call. An absent tensor has address 0."""
 
     a: Number = 0
     b: Number = 0
@@ -42,14 +42,14 @@ class Extent(NamedTuple):
     group_pitch: Number = 0
 
 
-class Steps(NamedTuple):
+class Strides(NamedTuple):
     """A vector's strides in bytes."""
 
     group: Number = 0
     item: Number = 0
 
 
-class ScaleSteps(NamedTuple):
+class ScaleStrides(NamedTuple):
     """Where scales lie, in bytes. Row i (for b, column i) has those of line ``i >> shift``."""
 
     group: Number = 0
@@ -58,14 +58,14 @@ class ScaleSteps(NamedTuple):
     shift: Number = 0
 
 
-class Geometry(NamedTuple):
-    """What a launch plan fixes."""
+class Params(NamedTuple):
+    """Sizes, strides and the schedule: the arguments that a launch plan fixes."""
 
     m: Number = 0
     n: Number = 0
     k: Number = 0
     groups: Number = 0
-    slice_k: Number = 0  # the depth of one split-K slice: a multiple of tile_k, or all of K
+    slice_k: Number = 0  # the K of one split-K slice: a multiple of tile_k, or all of K
     clusters: Number = 0  # how many are launched
     dynamic: Number = 0
     dependent: Number = 0  # whether the launch may start before the last one has ended
@@ -76,20 +76,20 @@ class Geometry(NamedTuple):
     out: Extent = Extent()
     c: Extent = Extent()
     postact: Extent = Extent()
-    bias: Steps = Steps()
-    row_scale: Steps = Steps()
-    alpha: Steps = Steps()
-    beta: Steps = Steps()
-    amax: Steps = Steps()
-    a_idx: Steps = Steps()
-    signals: Steps = Steps()
-    a_scales: ScaleSteps = ScaleSteps()
-    b_scales: ScaleSteps = ScaleSteps()
-    out_scales: ScaleSteps = ScaleSteps()
+    bias: Strides = Strides()
+    row_scale: Strides = Strides()
+    alpha: Strides = Strides()
+    beta: Strides = Strides()
+    amax: Strides = Strides()
+    a_idx: Strides = Strides()
+    signals: Strides = Strides()
+    a_scales: ScaleStrides = ScaleStrides()
+    b_scales: ScaleStrides = ScaleStrides()
+    out_scales: ScaleStrides = ScaleStrides()
 
 
 class Arguments(NamedTuple):
     at: Addresses
     alpha: Number  # used where `at.alpha` is 0
     beta: Number
-    geometry: Geometry
+    params: Params

@@ -1,4 +1,4 @@
-"""Where caches live, and the sources whose change must invalidate them. No DSL import."""
+"""The cache folder, and a digest of the sources that cached files depend on. No DSL import."""
 
 import hashlib
 import os

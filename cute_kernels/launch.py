@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 from cutlass import Float32, GridConstant, Int32, Int64, cute
 from cutlass.experimental.cuda import TensorMap
 
-from .arguments import LEADING, Addresses, Arguments, Extent, Geometry, ScaleSteps, Steps
+from .arguments import LEADING, Addresses, Arguments, Extent, Params, ScaleStrides, Strides
+from .memory.tma import TmaOperands
 from .schedulers.maps import FastDivisor
-from .sm90.kernel import Kernel as HopperKernel
-from .sm100.kernel import Kernel as BlackwellKernel
+from .sm90.kernel import Sm90Kernel
+from .sm100.kernel import Sm100Kernel
 from .sm100.scales import describe_scales
-from .tma import Descriptors
 from .variant import Variant
 
 _Map: TypeAlias = GridConstant[TensorMap]
@@ -24,20 +24,20 @@ def _symbolic(example: Any, dtype: Any = Int32) -> Any:
     """A tuple like `example`, with a typed placeholder for each number."""
     if not isinstance(example, tuple):
         return dtype(0)
-    if isinstance(example, Extent | Steps | ScaleSteps | FastDivisor | Addresses):
+    if isinstance(example, Extent | Strides | ScaleStrides | FastDivisor | Addresses):
         dtype = Int64
     return type(example)(*(_symbolic(item, dtype) for item in example))
 
 
 def compile_kernel(variant: Variant, arch: str, options: str = "") -> Any:
     """Needs no GPU. Not thread-safe."""
-    kernel: Any = (HopperKernel if arch == "sm_90a" else BlackwellKernel)(variant)
-    routes = kernel.routes
+    kernel: Any = (Sm90Kernel if arch == "sm_90a" else Sm100Kernel)(variant)
+    tma_copies = kernel.tma_copies
 
     def run(arguments: Any, *maps: Any) -> None:
         pointers = [Int64(descriptor.get_ptr().toint()) for descriptor in maps]
-        used = (route and pointer for route, pointer in zip(routes, pointers, strict=False))
-        kernel.run(arguments, Descriptors(*used), *pointers[len(routes) :])
+        used = (copy and pointer for copy, pointer in zip(tma_copies, pointers, strict=False))
+        kernel.run(arguments, TmaOperands(*used), *pointers[len(tma_copies) :])
 
     @cute.kernel(preprocess=False)
     def hybrid_gemm(arguments: Any, a: _Map, b: _Map, out: _Map, c: _Map, postact: _Map) -> None:
@@ -57,29 +57,29 @@ def compile_kernel(variant: Variant, arch: str, options: str = "") -> Any:
         others: Any,
         alpha: Float32,
         beta: Float32,
-        geometry: Any,
+        params: Any,
         stream: Any,
     ) -> None:
         at = Addresses(a, b, out, *others)
         maps = [
-            route and route.describe(getattr(at, name), getattr(geometry, name))
-            for name, route in routes._asdict().items()
+            copy and copy.describe(getattr(at, name), getattr(params, name))
+            for name, copy in tma_copies._asdict().items()
         ]
         # An absent matrix borrows b's descriptor, which nothing then reads.
         maps = [maps[1] if descriptor is None else descriptor for descriptor in maps]
         entry = hybrid_gemm
         if variant.block_scales:
-            entry, maps = hybrid_block_scaled_gemm, maps + describe_scales(variant, at, geometry)
-        entry(Arguments(at, alpha, beta, geometry), *maps).launch(
-            grid=[geometry.clusters * variant.cluster_size, 1, 1],
+            entry, maps = hybrid_block_scaled_gemm, maps + describe_scales(variant, at, params)
+        entry(Arguments(at, alpha, beta, params), *maps).launch(
+            grid=[params.clusters * variant.cluster_size, 1, 1],
             block=[kernel.threads, 1, 1],
             cluster=[variant.cluster_size, 1, 1] if variant.cluster_size > 1 else None,
             smem=kernel.shared_memory,
             stream=stream,
-            min_blocks_per_mp=kernel.residents,
+            min_blocks_per_mp=kernel.ctas_per_sm,
             # Left to itself, the DSL would ask a GPU, and there may be none.
-            preferred_smem_carveout=100 if kernel.residents > 1 else None,
-            use_pdl=geometry.dependent,
+            preferred_smem_carveout=100 if kernel.ctas_per_sm > 1 else None,
+            use_pdl=params.dependent,
         )
 
     addresses = _symbolic(Addresses())
@@ -89,7 +89,7 @@ def compile_kernel(variant: Variant, arch: str, options: str = "") -> Any:
         addresses[LEADING:],
         Float32(0),
         Float32(0),
-        _symbolic(Geometry()),
+        _symbolic(Params()),
         cute.runtime.make_fake_stream(),
         options=f"--enable-tvm-ffi --gpu-arch {arch} {options}",
     )

@@ -1,4 +1,4 @@
-"""Everything that a kernel is compiled for. Sizes, strides and the schedule are not among it."""
+"""A kernel's compile-time parameters. Sizes, strides and the schedule are run-time arguments."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ FP8_E5M2 = "float8_e5m2"
 FP4_PAIR = "float4_e2m1fn_x2"  # a kernel counts K in these bytes
 ITEM_BYTES = {FP8: 1, "bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, "int64": 8}
 ITEM_BYTES |= {FP8_E5M2: 1, FP4_PAIR: 1}
-SCALE_DEPTH = 128  # FP8 operands change their fp32 scales at most this often along K
+SCALE_K = 128  # FP8 operands change their fp32 scales at most this often along K
 QUANTIZED_BLOCKS = {"fp8_1x128": 128, "mxfp8": 32}  # what the epilogue can quantize to
 
 
@@ -27,7 +27,7 @@ class Activation(Protocol):
 
 
 class Storage(NamedTuple):
-    """How a matrix lies in memory."""
+    """A matrix's element type and major order."""
 
     dtype: str
     row_major: bool
@@ -40,8 +40,8 @@ class BlockScales(NamedTuple):
     values: int  # how many share a scale
 
 
-class Decoding(NamedTuple):
-    """The one-byte scales of an FP4 b, which Hopper's consumers decode to bf16 in registers."""
+class MixedInput(NamedTuple):
+    """The one-byte scales of an FP4 b, which Hopper's consumers convert to bf16 in registers."""
 
     encoding: str  # "e8m0" or "e4m3"
     values: int  # how many share a scale
@@ -79,7 +79,7 @@ class Variant:
     # With FP8 operands: b has a scale per 128 columns, per column, or per column for all of K.
     b_scales: Literal["block", "column", "fixed"] | None = None
     block_scales: BlockScales | None = None
-    decoding: Decoding | None = None
+    mixed_input: MixedInput | None = None
     line_scales: bool = False  # Blackwell's FP8: an fp32 scale per row of a and per column of b
     quantize_to: str | None = None  # of postact, or of out in "dact"
 
@@ -114,17 +114,17 @@ class Variant:
         return gcd(64, unbroken) if self.b_scales == "block" else 1
 
     @property
-    def copies(self) -> bool:
+    def uses_copy_warps(self) -> bool:
         """Whether some loads go by cp.async: a gathered a, or scales."""
-        return bool(self.a_idx or self.b_scales or self.decoding)
+        return bool(self.a_idx or self.b_scales or self.mixed_input)
 
     @property
     def scale_words(self) -> int:
-        """The aligned words that hold one column's scales in one stage of a decoded b."""
-        assert self.decoding
-        return self.tile_k // self.decoding.values // 4 + self.decoding.skewed
+        """The aligned words that hold one column's scales in one stage of an FP4 b."""
+        assert self.mixed_input
+        return self.tile_k // self.mixed_input.values // 4 + self.mixed_input.skewed
 
     @property
-    def finished(self) -> "Variant":
-        """As the epilogue sees it. Teams that decode b each take half of the tile's columns."""
-        return replace(self, tile_n=self.tile_n // 2) if self.decoding else self
+    def epilogue_view(self) -> "Variant":
+        """As the epilogue sees it. A mixed-input consumer takes half of the columns."""
+        return replace(self, tile_n=self.tile_n // 2) if self.mixed_input else self

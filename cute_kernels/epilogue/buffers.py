@@ -1,12 +1,12 @@
-"""The shared memory of one team of epilogue threads. Plain integers: no DSL import."""
+"""The shared memory of one set of epilogue warps. Plain integers: no DSL import."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..panel import ALIGNMENT, Panel
+from ..memory.layout import ALIGNMENT, SmemLayout
 from ..variant import Storage, Variant
 
-TEAM_THREADS = 128
+WARPGROUP_THREADS = 128
 
 
 def _aligned(size: int) -> int:
@@ -14,48 +14,48 @@ def _aligned(size: int) -> int:
 
 
 @dataclass(frozen=True)
-class Buffers:
-    """A team works through its part of a tile in steps of `rows` × `cols` activations.
+class EpilogueBuffers:
+    """Stages for loading c and storing the outputs, in subtiles of `rows` × `cols` activations.
 
-    A gated preactivation has two columns per activation, so its panels are twice as wide.
+    A gated preactivation has two columns per activation, so its subtiles are twice as wide.
     """
 
     variant: Variant
     rows: int
     cols: int
-    input_slots: int
-    output_slots: int
-    threads: int = TEAM_THREADS
-    held: int = 0  # steps of each part that wait in registers: see `Backlog`
-    spread: int = 1  # how many teams take turns along the rows
+    load_stages: int
+    store_stages: int
+    threads: int = WARPGROUP_THREADS
+    deferred: int = 0  # subtiles of each tile that wait in registers: see `DeferredStore`
+    row_split: int = 1  # how many sets of warps interleave their blocks of rows
 
     @property
-    def pitch(self) -> int:
-        """The rows from one of a team's blocks to its next."""
-        return self.rows * self.spread
+    def row_step(self) -> int:
+        """The rows from one of these warps' blocks to their next."""
+        return self.rows * self.row_split
 
-    def _preact_panel(self, storage: Storage | None) -> Panel | None:
+    def _preact_layout(self, storage: Storage | None) -> SmemLayout | None:
         width = self.cols * (2 if self.variant.activation.gated else 1)
-        return storage and Panel(self.rows, width, storage, self.variant.gate_halves)
+        return storage and SmemLayout(self.rows, width, storage, self.variant.gate_halves)
 
     @cached_property
-    def c(self) -> Panel | None:
-        return self._preact_panel(self.variant.c)
+    def c(self) -> SmemLayout | None:
+        return self._preact_layout(self.variant.c)
 
     @cached_property
-    def out(self) -> Panel | None:
-        return self._preact_panel(self.variant.out)
+    def out(self) -> SmemLayout | None:
+        return self._preact_layout(self.variant.out)
 
     @cached_property
-    def second(self) -> Panel | None:
-        """An output slot's other panel: postact, or the transpose of a symmetric result."""
+    def second(self) -> SmemLayout | None:
+        """A store stage's second buffer: postact, or the transpose of a symmetric result."""
         variant = self.variant
         if variant.symmetric and variant.out:
-            return Panel(self.rows, self.cols, Storage(variant.out.dtype, row_major=False))
-        return variant.postact and Panel(self.rows, self.cols, variant.postact)
+            return SmemLayout(self.rows, self.cols, Storage(variant.out.dtype, row_major=False))
+        return variant.postact and SmemLayout(self.rows, self.cols, variant.postact)
 
     @cached_property
-    def input_bytes(self) -> int:
+    def load_bytes(self) -> int:
         return _aligned(self.c.bytes) if self.c else 0
 
     @cached_property
@@ -63,13 +63,13 @@ class Buffers:
         return _aligned(self.out.bytes) if self.out else 0
 
     @cached_property
-    def output_bytes(self) -> int:
+    def store_bytes(self) -> int:
         return self.second_offset + (_aligned(self.second.bytes) if self.second else 0)
 
     @cached_property
     def bytes(self) -> int:
-        """All slots: inputs first."""
-        return self.input_slots * self.input_bytes + self.output_slots * self.output_bytes
+        """Of all stages. The load stages come first."""
+        return self.load_stages * self.load_bytes + self.store_stages * self.store_bytes
 
     @cached_property
     def bias_bytes(self) -> int:

@@ -1,20 +1,20 @@
-"""Where a step's gates and ups lie, for each of the three layouts."""
+"""Where a subtile's gates and ups lie: in halves, in runs of 32, or alternating."""
 
 from typing import Any
 
-from ..panel import Panel
-from .buffers import Buffers
+from ..memory.layout import SmemLayout
+from .buffers import EpilogueBuffers
 from .fragment import Cell, Fragments, Origin, Packed, Values, pack_cells, read_cells
 
 
 class Gates:
-    """Relates the cells of a step's activations to those of its preactivations.
+    """Relates the cells of a subtile's activations to those of its preactivations.
 
     Whichever of the two the accumulator holds is in the architecture's own layout. The other is
     too, unless gates and ups alternate: then a thread's columns are halved or doubled.
     """
 
-    def __init__(self, buffers: Buffers, fragments: Fragments) -> None:
+    def __init__(self, buffers: EpilogueBuffers, fragments: Fragments) -> None:
         variant = buffers.variant
         self._fragments, self._gated = fragments, variant.activation.gated
         self._run = variant.gate_interleave or buffers.cols  # of gates, and then as many ups
@@ -41,18 +41,18 @@ class Gates:
         row, col = self._fragments.origin
         return Origin(row, col << 1)
 
-    def read_preact(self, panel: Panel, base: Any) -> Values:
+    def read_preact(self, layout: SmemLayout, base: Any) -> Values:
         if self._doubled:
-            return read_cells(panel, base, self._doubled_origin(), self.preact_cells)
-        return self._fragments.read(panel, base)
+            return read_cells(layout, base, self._doubled_origin(), self.preact_cells)
+        return self._fragments.read(layout, base)
 
-    def pack_preact(self, panel: Panel, values: Values) -> Packed:
+    def pack_preact(self, layout: SmemLayout, values: Values) -> Packed:
         if self._doubled:
-            return pack_cells(panel, self._doubled_origin(), values)
-        return self._fragments.pack(panel, values)
+            return pack_cells(layout, self._doubled_origin(), values)
+        return self._fragments.pack(layout, values)
 
-    def pack_postact(self, panel: Panel, values: Values) -> Packed:
+    def pack_postact(self, layout: SmemLayout, values: Values) -> Packed:
         if self._halved:
             row, col = self._fragments.origin
-            return pack_cells(panel, Origin(row, col >> 1), values)
-        return self._fragments.pack(panel, values)
+            return pack_cells(layout, Origin(row, col >> 1), values)
+        return self._fragments.pack(layout, values)

@@ -4,7 +4,8 @@ from typing import Any
 
 from cutlass import Float32, cute
 
-from .. import ptx, trace
+from ..dsl import ptx
+from ..dsl.control_flow import where
 
 _LOG2_E = 1.4426950408889634
 
@@ -28,7 +29,7 @@ def _cosigmoid(x: Any) -> Any:
 
 
 def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
-    return trace.where(condition, if_true, if_false, Float32)
+    return where(condition, if_true, if_false, Float32)
 
 
 MATHS = {

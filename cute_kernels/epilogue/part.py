@@ -1,37 +1,37 @@
-"""Who runs an epilogue, and on what.
+"""The warps that run an epilogue, and their part of a tile.
 
-A team's part of a tile is a few blocks of rows, and a block is a few steps of columns. "Columns"
-count activations unless they are named otherwise: a gated preactivation has two for each.
+A part is a few blocks of rows, and a block is a row of subtiles. "Columns" count activations unless
+they are named otherwise: a gated preactivation has two for each.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
-from ..schedulers.queue import Tile
-from ..tma import Place
-from .buffers import Buffers
+from ..memory.tma import Coord
+from ..schedulers.queue import WorkTile
+from .buffers import EpilogueBuffers
 from .fragment import Fragments
-from .staging import Staging
+from .pipeline import EpiloguePipeline
 
 
 @dataclass(frozen=True)
-class Team:
-    """The threads that run one `Epilogue`."""
+class EpilogueWarps:
+    """The warps that run one `Epilogue` in step: a warpgroup, or a single warp."""
 
     thread: Any
     blocks: int  # blocks of rows in its part
-    per_tile: int  # how many teams share a tile
+    per_tile: int  # how many such sets share a tile
     bias: Any  # its shared-memory buffer
     fragments: Fragments
-    staging: Staging
+    pipeline: EpiloguePipeline
 
 
 @dataclass(frozen=True)
-class Part:
-    """A team's share of a tile, and the values fetched for it while the MMAs run."""
+class TilePart:
+    """The rows of a tile that one `EpilogueWarps` owns, and the values prefetched for them."""
 
-    buffers: Buffers
-    tile: Tile
+    buffers: EpilogueBuffers
+    tile: WorkTile
     row: Any  # its first row, within the group
     rows: Any  # the group's rows from `row` on; at most 0 if the part lies outside the output
     has_columns: Any
@@ -41,26 +41,26 @@ class Part:
     bias: list[Any]
 
     def has_rows(self, block: int) -> Any:
-        return self.rows > block * self.buffers.pitch
+        return self.rows > block * self.buffers.row_step
 
-    def place(self, block: int, col: int) -> Place:
-        """Where a step lies in postact."""
+    def coord(self, block: int, col: int) -> Coord:
+        """A subtile's coordinates in postact."""
         tile, variant = self.tile, self.buffers.variant
-        return Place(
-            tile.first_row + self.row + block * self.buffers.pitch,
+        return Coord(
+            tile.first_row + self.row + block * self.buffers.row_step,
             tile.n * variant.tile_cols + col,
             tile.slot if variant.split_k else tile.group,
             tile.first_row + tile.rows,
         )
 
 
-def in_preact(buffers: Buffers, place: Place) -> Place:
-    """Where the step at `place` lies in c and out."""
-    return place._replace(col=place.col * 2) if buffers.variant.activation.gated else place
+def in_preact(buffers: EpilogueBuffers, coord: Coord) -> Coord:
+    """The coordinates in c and out of the subtile that is at `coord` in postact."""
+    return coord._replace(col=coord.col * 2) if buffers.variant.activation.gated else coord
 
 
-def product_spans(buffers: Buffers, col: int) -> list[tuple[int, int]]:
-    """The (first, count) accumulator columns that make up a step, in its panel's order."""
+def product_spans(buffers: EpilogueBuffers, col: int) -> list[tuple[int, int]]:
+    """The (first, count) accumulator columns that make up a subtile, in shared-memory order."""
     variant, cols = buffers.variant, buffers.cols
     if not variant.gated_product:
         return [(col, cols)]

@@ -5,17 +5,17 @@ from typing import Any
 
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
-from .. import ptx
 from ..arguments import Arguments
+from ..dsl import ptx
+from ..dsl.control_flow import elect_one, when
 from ..schedulers import table
-from ..schedulers.queue import Tile
-from ..trace import one_lane, when
+from ..schedulers.queue import WorkTile
 from ..variant import FP8, ITEM_BYTES, Variant
 
 
-def load_factor(address: Any, step: Any, group: Any, otherwise: Any) -> Any:
+def load_scalar(address: Any, stride: Any, group: Any, otherwise: Any) -> Any:
     """A group's alpha or beta: from the device if there is an address, else the host's value."""
-    word = ptx.load_global(address + step * group, 4, address != 0, ptx.as_word(otherwise))
+    word = ptx.load_global(address + stride * group, 4, address != 0, ptx.as_word(otherwise))
     return ptx.as_float(word)
 
 
@@ -24,36 +24,39 @@ def load_item(address: Any, dtype: str, valid: Any) -> Any:
     return ptx.unpack([ptx.load_global(address, ITEM_BYTES[dtype], valid)], dtype)[0]
 
 
-def over_lanes(combine: Callable[[Any, Any], Any], value: Any, lanes: int) -> Any:
+def reduce_lanes(combine: Callable[[Any, Any], Any], value: Any, lanes: int) -> Any:
     """Reduces each run of `lanes` neighbours, in a fixed order."""
     for bit in range(lanes.bit_length() - 1):
         value = combine(value, cute.arch.shuffle_sync_bfly(value, 1 << bit))
     return value
 
 
-def larger_magnitude(largest: Any, value: Any) -> Any:
+def max_abs(largest: Any, value: Any) -> Any:
     text = "{ .reg .f32 t; abs.f32 t, $2; max.NaN.f32 $0, $1, t; }"
     return ptx.asm(text, Float32(largest), Float32(value), results=[Float32], pure=True)[0]
 
 
-def raise_amax(address: Any, magnitude: Any, dtype: str) -> None:
+def atomic_amax(address: Any, magnitude: Any, dtype: str) -> None:
     """Called by a whole warp. Magnitudes order as their bits do, with NaN above them all."""
     rounded = magnitude if dtype == FP8 else ptx.unpack(ptx.pack([magnitude], dtype), dtype)[0]
     bits = cute.arch.warp_redux_sync(Uint32(ptx.as_word(rounded)), "umax")
-    with one_lane():
+    with elect_one():
         ptx.asm("red.relaxed.gpu.global.max.s32 [$0], $1;", Int64(address), Int32(bits))
 
 
-def signal(variant: Variant, arguments: Arguments, tile: Tile, teams: int) -> None:
-    """Counts one team's part of a tile as done. Called by the thread that issued its stores."""
-    geometry = arguments.geometry
+def signal(variant: Variant, arguments: Arguments, tile: WorkTile, warp_sets: int) -> None:
+    """Counts one part of a tile as done, and signals the group after its last part.
+
+    Called by the thread that issued the part's stores.
+    """
+    params = arguments.params
     cluster_rows = variant.tile_m * variant.cluster_m
     blocks = (tile.rows + cluster_rows - 1) // cluster_rows
-    parts = blocks * Int32(geometry.grid.tiles_n.value) * (variant.cluster_size * teams)
+    parts = blocks * Int32(params.grid.tiles_n.value) * (variant.cluster_size * warp_sets)
     # The stores must be written, not merely read, and be ordered before the release below.
     cute.arch.cp_async_bulk_wait_group(0)
     cute.arch.fence_proxy("async.global")
     done = table.pointer(arguments, table.DONE, tile.slot)
     with when(cute.arch.atomic_add(done, Int32(1), sem="acq_rel", scope="gpu") == parts - 1):
-        address = arguments.at.signals + geometry.signals.item * tile.group
-        ptx.asm("red.release.gpu.global.add.u32 [$0], $1;", address, geometry.signal_total)
+        address = arguments.at.signals + params.signals.item * tile.group
+        ptx.asm("red.release.gpu.global.add.u32 [$0], $1;", address, params.signal_total)

@@ -1,4 +1,4 @@
-"""The scheduler warp, and the shared-memory queue through which it hands out tiles.
+"""The scheduler warp, and the shared-memory queue through which it hands out work tiles.
 
 One warp of a cluster's first CTA draws work indices, maps them to tiles and publishes each tile to
 the whole cluster. All other warps only iterate over `TileQueue.tiles`, so none of them knows which
@@ -10,30 +10,30 @@ from typing import Any, NamedTuple
 
 from cutlass import AddressSpace, Int32, cute
 
-from .. import ptx
 from ..arguments import Arguments
-from ..ring import BARRIER_BYTES, Cursor, arrive, barrier_at, init_barriers
-from ..trace import Var, until_done, when, where
+from ..dsl import ptx
+from ..dsl.control_flow import Var, when, where, while_loop
+from ..memory.barriers import BARRIER_BYTES, PipelineState, arrive, barrier_at, init_barriers
 from ..variant import Variant
 from . import maps, table
 
 
-class Tile(NamedTuple):
-    """One unit of work. It is published in cluster tiles, and received in CTA tiles."""
+class WorkTile(NamedTuple):
+    """One output tile and its range of K. `m` and `n` count cluster tiles until it is received."""
 
-    slot: Any  # negative once there is no more work
+    slot: Any  # the group's position in the schedule; negative once there is no more work
     group: Any
     m: Any
     n: Any
     first_row: Any  # the group's rows in a and the outputs
     rows: Any
     first_k: Any
-    depth: Any
+    k_size: Any
 
 
-_DEPTH = 2
-_TILE_BYTES = 4 * len(Tile._fields)
-QUEUE_BYTES = _DEPTH * (_TILE_BYTES + 2 * BARRIER_BYTES)
+_STAGES = 2
+_TILE_BYTES = 4 * len(WorkTile._fields)
+QUEUE_BYTES = _STAGES * (_TILE_BYTES + 2 * BARRIER_BYTES)
 
 
 def cluster_position(variant: Variant) -> tuple[Any, Any]:
@@ -47,58 +47,61 @@ def _count_lanes(holds: Callable[[Any], Any]) -> Any:
 
 
 def _total(variant: Variant, arguments: Arguments) -> Any:
-    geometry = arguments.geometry
+    params = arguments.params
     if not variant.ragged_rows:
-        return geometry.grid.total
-    blocks = table.read(arguments, table.TILE_END, geometry.groups - 1)
-    return blocks * Int32(geometry.grid.tiles_n.value)
+        return params.grid.total
+    blocks = table.read(arguments, table.TILE_END, params.groups - 1)
+    return blocks * Int32(params.grid.tiles_n.value)
 
 
-def _decode(variant: Variant, arguments: Arguments, index: Any) -> Tile:
-    geometry = arguments.geometry
+def _work_tile(variant: Variant, arguments: Arguments, index: Any) -> WorkTile:
+    params = arguments.params
     if variant.ragged_rows:
         slot, m, n = maps.ragged(
             index,
-            geometry.grid,
-            geometry.groups,
+            params.grid,
+            params.groups,
             lambda slot: table.read(arguments, table.TILE_END, slot),
             _count_lanes,
         )
     else:
-        slot, m, n = (maps.triangular if variant.symmetric else maps.raster)(index, geometry.grid)
+        slot, m, n = (maps.triangular if variant.symmetric else maps.raster)(index, params.grid)
     if variant.split_k:
         # Slots run over slices, then groups, as the partial products do.
-        piece, group = maps.Divisor(geometry.groups).divmod(slot)
-        first_k = piece * geometry.slice_k
-        depth = maps.minimum(geometry.slice_k, geometry.k - first_k)
-        return Tile(slot, group, m, n, 0, geometry.m, first_k, depth)
+        k_slice, group = maps.Divisor(params.groups).divmod(slot)
+        first_k = k_slice * params.slice_k
+        k_size = maps.minimum(params.slice_k, params.k - first_k)
+        return WorkTile(slot, group, m, n, 0, params.m, first_k, k_size)
     group = table.read(arguments, table.GROUP, slot, otherwise=slot)
     if variant.grouping == "batch":
-        return Tile(slot, group, m, n, 0, geometry.m, 0, geometry.k)
+        return WorkTile(slot, group, m, n, 0, params.m, 0, params.k)
     span = [table.read(arguments, column, slot) for column in (table.START, table.LENGTH)]
     if variant.ragged_rows:
-        return Tile(slot, group, m, n, span[0], span[1], 0, geometry.k)
-    return Tile(slot, group, m, n, 0, geometry.m, span[0], span[1])
+        return WorkTile(slot, group, m, n, span[0], span[1], 0, params.k)
+    return WorkTile(slot, group, m, n, 0, params.m, span[0], span[1])
 
 
 def _indices(variant: Variant, arguments: Arguments, ready: Callable[[], None]) -> Iterator[Any]:
-    """The work source. A launch with one cluster per tile is a static stride that ends at once."""
-    geometry = arguments.geometry
+    """Yields this cluster's work indices: by a static stride, or from the atomic work counter.
+
+    A launch with one cluster per tile is a static stride that ends after one index.
+    """
+    params = arguments.params
     total = _total(variant, arguments)
     index = Var(cute.arch.block_idx()[0] >> (variant.cluster_size.bit_length() - 1))
-    for (current,) in until_done(lambda: (index.get() < total, [index.get()]), 1):
+    for (current,) in while_loop(lambda: (index.get() < total, [index.get()]), 1):
         yield current
         # Claim no work before there is room to publish it: another cluster may be free sooner.
         ready()
         taken = Var(current)
-        with when((geometry.dynamic != 0) & (cute.arch.lane_idx() == 0)):
+        with when((params.dynamic != 0) & (cute.arch.lane_idx() == 0)):
             counter = table.word_at(arguments.at.table)
             taken.set(cute.arch.atomic_add(counter, Int32(1), sem="relaxed", scope="gpu"))
-        index.set(geometry.clusters + cute.arch.shuffle_sync(taken.get(), 0))
+        index.set(params.clusters + cute.arch.shuffle_sync(taken.get(), 0))
 
 
-def _shared_out(tile: Tile, m: Any, tile_m: int) -> Tile:
-    """A pair's last rows, if one CTA would have them all, as half a tile for each CTA.
+def _split_evenly(tile: WorkTile, m: Any, tile_m: int) -> WorkTile:
+    """Where a group's last rows all fall to the first CTA of two, gives each CTA half a tile.
 
     The first sees the group end early, and the second sees it start half a tile sooner.
     """
@@ -112,51 +115,53 @@ def _shared_out(tile: Tile, m: Any, tile_m: int) -> Tile:
 class TileQueue:
     """`readers` warps of each CTA must iterate over `tiles` to the end.
 
-    With `shares_out`, for kernels that skip the empty half of a tile, see `_shared_out`.
+    `splits_tail` is for kernels that skip the empty half of a tile: see `_split_evenly`.
     """
 
-    def __init__(self, variant: Variant, base: Any, readers: int, shares_out: bool = False) -> None:
-        self._variant, self._shares_out = variant, shares_out
+    def __init__(
+        self, variant: Variant, base: Any, readers: int, splits_tail: bool = False
+    ) -> None:
+        self._variant, self._splits_tail = variant, splits_tail
         self._readers = readers
         self._entries = base
-        self._filled = base + _DEPTH * _TILE_BYTES
-        self._emptied = self._filled + _DEPTH * BARRIER_BYTES  # only the first CTA's are used
+        self._full = base + _STAGES * _TILE_BYTES
+        self._empty = self._full + _STAGES * BARRIER_BYTES  # only the first CTA's are used
 
     def init(self) -> None:
-        init_barriers(self._filled, _DEPTH, 1)
-        init_barriers(self._emptied, _DEPTH, self._readers * self._variant.cluster_size)
+        init_barriers(self._full, _STAGES, 1)
+        init_barriers(self._empty, _STAGES, self._readers * self._variant.cluster_size)
 
     def schedule(self, arguments: Arguments) -> None:
-        """The scheduler warp's whole life."""
-        cursor = Cursor(_DEPTH)
-        for index in _indices(self._variant, arguments, lambda: cursor.wait_emptied(self._emptied)):
-            self._publish(cursor, _decode(self._variant, arguments, index))
-        self._publish(cursor, Tile(-1, 0, 0, 0, 0, 0, 0, 0))
+        """Runs the scheduler warp: publishes every work tile, and then an end marker."""
+        state = PipelineState(_STAGES)
+        for index in _indices(self._variant, arguments, lambda: state.wait_empty(self._empty)):
+            self._publish(state, _work_tile(self._variant, arguments, index))
+        self._publish(state, WorkTile(-1, 0, 0, 0, 0, 0, 0, 0))
 
-    def _publish(self, cursor: Cursor, tile: Tile) -> None:
-        entry = self._entries + cursor.slot * _TILE_BYTES
-        filled = barrier_at(cursor.barrier(self._filled))
+    def _publish(self, state: PipelineState, tile: WorkTile) -> None:
+        entry = self._entries + state.index * _TILE_BYTES
+        full = barrier_at(state.barrier(self._full))
         quads = {at: tuple(Int32(x) for x in tile[at // 4 :][:4]) for at in (0, 16)}
         lane = cute.arch.lane_idx()
         with when(lane < self._variant.cluster_size):
             if self._variant.cluster_size == 1:
                 for at, words in quads.items():
                     ptx.store_shared(entry + at, words, 16)
-                cute.arch.mbarrier_arrive(filled)
+                cute.arch.mbarrier_arrive(full)
             else:
-                cute.arch.mbarrier_arrive_and_expect_tx(filled, _TILE_BYTES, lane)
+                cute.arch.mbarrier_arrive_and_expect_tx(full, _TILE_BYTES, lane)
                 for at, words in quads.items():
                     target = cute.make_ptr(Int32, entry + at, AddressSpace.smem, assumed_align=16)
-                    cute.arch.store_async_dsmem(target, words, filled, lane)
-        cute.arch.sync_warp()  # see `one_lane`
-        cursor.advance()
+                    cute.arch.store_async_dsmem(target, words, full, lane)
+        cute.arch.sync_warp()  # see `elect_one`
+        state.advance()
 
-    def tiles(self) -> Iterator[Tile]:
-        variant, cursor = self._variant, Cursor(_DEPTH)
+    def tiles(self) -> Iterator[WorkTile]:
+        variant, state = self._variant, PipelineState(_STAGES)
 
         def receive() -> tuple[Any, list[Any]]:
-            cursor.wait_filled(self._filled)
-            entry = self._entries + cursor.slot * _TILE_BYTES
+            state.wait_full(self._full)
+            entry = self._entries + state.index * _TILE_BYTES
             words = ptx.load_shared(entry, 16) + ptx.load_shared(entry + 16, 16)
             words = [cute.arch.make_warp_uniform(word) for word in words]
             if variant.cluster_size > 1:
@@ -165,13 +170,13 @@ class TileQueue:
             cute.arch.sync_warp()
             # Nothing follows the last entry, and an arrival for it could outlive the first CTA.
             with when(words[0] >= 0):
-                arrive(cursor.barrier(self._emptied), variant.cluster_size, first_cta=True)
-            cursor.advance()
+                arrive(state.barrier(self._empty), variant.cluster_size, first_cta=True)
+            state.advance()
             return words[0] >= 0, words
 
-        for words in until_done(receive, len(Tile._fields)):
-            tile = Tile(*words)
+        for words in while_loop(receive, len(WorkTile._fields)):
+            tile = WorkTile(*words)
             m, n = cluster_position(variant)
-            if self._shares_out:
-                tile = _shared_out(tile, m, variant.tile_m)
+            if self._splits_tail:
+                tile = _split_evenly(tile, m, variant.tile_m)
             yield tile._replace(m=tile.m * variant.cluster_m + m, n=tile.n * variant.cluster_n + n)

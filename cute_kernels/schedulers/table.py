@@ -8,15 +8,15 @@ from typing import Any
 
 from cutlass import AddressSpace, Int32, Int64, cute
 
-from .. import ptx
 from ..arguments import Arguments
+from ..dsl import ptx
 
 _HEADER = 4
 TILE_END, GROUP, START, LENGTH, DONE = range(5)
 
 
 def _address(arguments: Arguments, column: int, slot: Any) -> Any:
-    return arguments.at.table + Int64(_HEADER + column * arguments.geometry.groups + slot) * 4
+    return arguments.at.table + Int64(_HEADER + column * arguments.params.groups + slot) * 4
 
 
 def read(arguments: Arguments, column: int, slot: Any, otherwise: Any = 0) -> Any:

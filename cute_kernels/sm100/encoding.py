@@ -1,6 +1,6 @@
 """The descriptors that tcgen05 instructions take, as the PTX ISA defines them. No DSL import."""
 
-from ..panel import Panel
+from ..memory.layout import SmemLayout
 from ..variant import FP4_PAIR, FP8, FP8_E5M2, ITEM_BYTES, Variant
 
 _SWIZZLES = {0: 0, 128: 2, 64: 4, 32: 6}  # by the bytes in a line
@@ -16,10 +16,10 @@ def _matrix(leading: int, stride: int, swizzle: int) -> int:
 ATOM_DESCRIPTOR = _matrix(leading=16, stride=8 * 16, swizzle=0)
 
 
-def operand_descriptor(panel: Panel, k_major: bool) -> int:
+def operand_descriptor(layout: SmemLayout, k_major: bool) -> int:
     """The stride is between sets of 8 lines. Only an MN-major MMA crosses strips."""
-    strip_bytes = panel.line_bytes * panel.outer
-    return _matrix(16 if k_major else strip_bytes, 8 * panel.line_bytes, panel.line_bytes)
+    strip_bytes = layout.line_bytes * layout.outer
+    return _matrix(16 if k_major else strip_bytes, 8 * layout.line_bytes, layout.line_bytes)
 
 
 def mma_kind(variant: Variant) -> str:

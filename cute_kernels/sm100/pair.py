@@ -1,14 +1,14 @@
-"""The CTAs that make one MMA: a single one, or two neighbours of which the first leads."""
+"""The CTAs that share one MMA: a single one, or two neighbours of which the first is the leader."""
 
 from typing import Any
 
 from cutlass import Int32, cute
 
-from ..ring import arrive, arrive_at
+from ..memory.barriers import arrive, arrive_at
 from ..variant import Variant
 
 
-class Pair:
+class CtaPair:
     def __init__(self, variant: Variant) -> None:
         self.size = variant.mma_ctas
         self.leads: Any = True

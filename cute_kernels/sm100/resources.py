@@ -1,19 +1,19 @@
-"""How a variant spends a Blackwell SM's shared and tensor memory. No DSL import."""
+"""A variant's use of a Blackwell SM's shared and tensor memory. No DSL import."""
 
 from dataclasses import dataclass
 from functools import cache
 
-from ..epilogue.buffers import Buffers
-from ..panel import operand_panels
-from ..shared_memory import SHARED_MEMORY, Resources
+from ..epilogue.buffers import EpilogueBuffers
+from ..memory.layout import operand_layouts
+from ..memory.smem_plan import SHARED_MEMORY, SmemPlan
 from ..variant import FP4_PAIR, ITEM_BYTES, Variant
 
 TENSOR_COLUMNS = 512  # of 128 lanes by 32 bits
 CTA_ROWS = 128  # one per lane of tensor memory
 WARP_ROWS = 32  # the lanes that one warp can reach
 EPILOGUE_WARPS = CTA_ROWS // WARP_ROWS
-STAGE_DEPTH = 128  # bytes along K
-MMA_DEPTH = 32
+STAGE_K_BYTES = 128
+MMA_K_BYTES = 32
 MAX_STAGES = 12
 
 # An atom is four scales for each of 128 rows. A strip is all the atoms of those rows.
@@ -24,7 +24,7 @@ def scale_atoms(variant: Variant) -> int:
     """How many atoms deep a stage is. That is also how many scales deep one MMA is."""
     if not variant.block_scales:
         return 0
-    return MMA_DEPTH * (2 if variant.a.dtype == FP4_PAIR else 1) // variant.block_scales.values
+    return MMA_K_BYTES * (2 if variant.a.dtype == FP4_PAIR else 1) // variant.block_scales.values
 
 
 def stage_atoms(variant: Variant) -> int:
@@ -44,52 +44,52 @@ class TensorMemory:
         return TensorMemory(variant.tile_n, stage_atoms(variant) * ATOM_COLUMNS)
 
     @property
-    def crowded(self) -> bool:
+    def overlapped(self) -> bool:
         """Whether scales have no room of their own, and borrow the other accumulator's start."""
         return 2 * self.accumulator + self.scales > TENSOR_COLUMNS
 
     @property
     def allocated(self) -> int:
-        used = 2 * self.accumulator + (0 if self.crowded else self.scales)
+        used = 2 * self.accumulator + (0 if self.overlapped else self.scales)
         return 1 << (used - 1).bit_length()
 
 
-def _step_widths(variant: Variant) -> list[int]:
-    """A thread holds a whole row of a step, so only the lightest epilogue has room for 64."""
+def _subtile_widths(variant: Variant) -> list[int]:
+    """A thread holds a whole row of a subtile, so only the lightest epilogue can take 64."""
     light = variant.epilogue == "linear" and not (variant.c or variant.symmetric)
     return [64, 32] if light else [32]
 
 
 @cache
-def allot(variant: Variant) -> Resources | None:
-    """The best use of shared memory, or None if two stages do not fit."""
-    operands = sum(panel.bytes for panel in operand_panels(variant))
+def plan_smem(variant: Variant) -> SmemPlan | None:
+    """The best partition of shared memory, or None if two stages do not fit."""
+    operands = sum(layout.bytes for layout in operand_layouts(variant))
     options = (
-        Resources(stages, operands + stage_atoms(variant) * ATOM_BYTES, buffers, EPILOGUE_WARPS)
-        for cols in _step_widths(variant)
+        SmemPlan(stages, operands + stage_atoms(variant) * ATOM_BYTES, buffers, EPILOGUE_WARPS)
+        for cols in _subtile_widths(variant)
         for inputs in ((1, 2, 3) if variant.c else (0,))
         for outputs in (1, 2)
-        for buffers in [Buffers(variant, WARP_ROWS, cols, inputs, outputs, threads=32)]
+        for buffers in [EpilogueBuffers(variant, WARP_ROWS, cols, inputs, outputs, threads=32)]
         for stages in range(2, MAX_STAGES + 1)
     )
 
-    def merit(option: Resources) -> tuple[int, ...]:
+    def priority(option: SmemPlan) -> tuple[int, ...]:
         stages, buffers = option.stages, option.buffers
-        inputs, outputs = buffers.input_slots, buffers.output_slots
+        inputs, outputs = buffers.load_stages, buffers.store_stages
         return min(stages, 3), min(inputs, 2), min(stages, 4), outputs, stages, inputs, buffers.cols
 
-    return max((o for o in options if o.bytes <= SHARED_MEMORY), key=merit, default=None)
+    return max((o for o in options if o.bytes <= SHARED_MEMORY), key=priority, default=None)
 
 
-def _tile_flaw(variant: Variant) -> str | None:
+def _tile_reason(variant: Variant) -> str | None:
     if variant.pingpong:
         return "pingpong is for Hopper: here two accumulators always take turns"
     if variant.tile_m != CTA_ROWS:
         return "tile_m must be 128, or 256 for a two-CTA MMA"
     if variant.tile_n not in (64, 128, 192, 256):
         return "tile_n must be 64, 128, 192 or 256"
-    if variant.tile_k * ITEM_BYTES[variant.a.dtype] != STAGE_DEPTH:
-        return f"tile_k must be {STAGE_DEPTH} bytes deep"
+    if variant.tile_k * ITEM_BYTES[variant.a.dtype] != STAGE_K_BYTES:
+        return f"tile_k must be {STAGE_K_BYTES} bytes deep"
     if variant.block_scales and variant.tile_n % ATOM_ROWS:
         return "tile_n must be 128 or 256 with block scales"
     if variant.block_scales and variant.gate_halves and variant.tile_cols % ATOM_ROWS:
@@ -97,7 +97,7 @@ def _tile_flaw(variant: Variant) -> str | None:
     return None
 
 
-def _cluster_flaw(variant: Variant) -> str | None:
+def _cluster_reason(variant: Variant) -> str | None:
     sides = (variant.cluster_m, variant.cluster_n)
     if any(side not in (1, 2, 4, 8) for side in sides) or variant.cluster_size > 16:
         return "the sides of a cluster must be 1, 2, 4 or 8, with at most 16 CTAs in all"
@@ -112,7 +112,7 @@ def _cluster_flaw(variant: Variant) -> str | None:
     return None
 
 
-def flaw(variant: Variant) -> str | None:
+def unsupported_reason(variant: Variant) -> str | None:
     """Why no kernel can be built with this tile and cluster, or None."""
-    reason = _tile_flaw(variant) or _cluster_flaw(variant)
-    return reason or (None if allot(variant) else "two stages do not fit in shared memory")
+    reason = _tile_reason(variant) or _cluster_reason(variant)
+    return reason or (None if plan_smem(variant) else "two stages do not fit in shared memory")

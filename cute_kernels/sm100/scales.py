@@ -1,7 +1,7 @@
 """Block scales, on their way from global memory through shared memory to tensor memory.
 
 They are in M32x4 order, in which a stage's share of a strip is contiguous. TMA sees that as plain
-lines of 128 bytes, so that up to four CTAs can each multicast a part. `ScaleSteps.line` is the
+lines of 128 bytes, so that up to four CTAs can each multicast a part. `ScaleStrides.line` is the
 distance between strips. Under cu_seqlens_m, group g starts at strip ``first_row // 128 + g``.
 Where gate and up are halves, each half of b starts a strip of its own.
 """
@@ -11,14 +11,15 @@ from typing import Any
 from cutlass import Int32, Int64, Uint8, cute
 from cutlass.experimental.cuda import TensorMapSwizzle, create_tensor_map_tiled
 
-from ..arguments import Addresses, Geometry, ScaleSteps
-from ..load import Stages, cta_mask
-from ..ring import Cursor, barrier_at
-from ..schedulers.queue import Tile, cluster_position
-from ..tma import load_box
+from ..arguments import Addresses, Params, ScaleStrides
+from ..memory.barriers import PipelineState, barrier_at
+from ..memory.pipeline import MainloopPipeline
+from ..memory.tma import load_box
+from ..memory.tma_warp import cta_mask
+from ..schedulers.queue import WorkTile, cluster_position
 from ..variant import Variant
 from . import tcgen05
-from .resources import ATOM_BYTES, ATOM_COLUMNS, ATOM_ROWS, STAGE_DEPTH, scale_atoms, stage_atoms
+from .resources import ATOM_BYTES, ATOM_COLUMNS, ATOM_ROWS, STAGE_K_BYTES, scale_atoms, stage_atoms
 
 _LINE_BYTES = 128
 
@@ -36,70 +37,72 @@ def _lines(variant: Variant) -> int:
     return scale_atoms(variant) * ATOM_BYTES // _LINE_BYTES
 
 
-def describe_scales(variant: Variant, at: Addresses, geometry: Geometry) -> list[Any]:
+def describe_scales(variant: Variant, at: Addresses, params: Params) -> list[Any]:
     """Encodes a's descriptor and b's, on the host."""
 
-    def describe(address: Any, steps: ScaleSteps, strips: Any, sharers: int) -> Any:
-        sizes = (_LINE_BYTES, steps.line // _LINE_BYTES, strips, geometry.groups)
+    def describe(address: Any, strides: ScaleStrides, strips: Any, multicast: int) -> Any:
+        sizes = (_LINE_BYTES, strides.line // _LINE_BYTES, strips, params.groups)
         return create_tensor_map_tiled(
             address,
             Uint8,
             [Int64(size) for size in sizes],
-            [Int64(stride) // 16 for stride in (_LINE_BYTES, steps.line, steps.group)],
-            [_LINE_BYTES, _lines(variant) // sharers, 1, 1],
+            [Int64(stride) // 16 for stride in (_LINE_BYTES, strides.line, strides.group)],
+            [_LINE_BYTES, _lines(variant) // multicast, 1, 1],
             swizzle=TensorMapSwizzle.none,
         )
 
-    of_a = _strips(geometry.m) + (geometry.groups - 1 if variant.grouping == "cu_seqlens_m" else 0)
-    of_b = 2 * _strips(geometry.n >> 1) if _halves(variant) else _strips(geometry.n)
+    of_a = _strips(params.m) + (params.groups - 1 if variant.grouping == "cu_seqlens_m" else 0)
+    of_b = 2 * _strips(params.n >> 1) if _halves(variant) else _strips(params.n)
     return [
-        describe(at.a_scales, geometry.a_scales, of_a, variant.cluster_n),
-        describe(at.b_scales, geometry.b_scales, of_b, variant.cluster_m),
+        describe(at.a_scales, params.a_scales, of_a, variant.cluster_n),
+        describe(at.b_scales, params.b_scales, of_b, variant.cluster_m),
     ]
 
 
 class Scales:
     """A stage's scales are its share of a's strip, and then of each of b's."""
 
-    def __init__(self, stages: Stages, geometry: Geometry, descriptors: tuple[Any, ...]) -> None:
-        self._stages, self._variant, self._geometry = stages, stages.variant, geometry
+    def __init__(
+        self, pipeline: MainloopPipeline, params: Params, descriptors: tuple[Any, ...]
+    ) -> None:
+        self._pipeline, self._variant, self._params = pipeline, pipeline.variant, params
         self._descriptors = descriptors
         self._atoms = scale_atoms(self._variant)
         self._b_strips = self._variant.tile_n // ATOM_ROWS
-        self._base = stages.base + stages.count * stages.bytes
+        self._base = pipeline.base + pipeline.stages * pipeline.stage_bytes
         self._bytes = stage_atoms(self._variant) * ATOM_BYTES
 
-    def _tile_strips(self, tile: Tile) -> list[Any]:
+    def _tile_strips(self, tile: WorkTile) -> list[Any]:
         of_a = tile.m
         if self._variant.grouping == "cu_seqlens_m":
             of_a = of_a + (tile.first_row >> (ATOM_ROWS.bit_length() - 1)) + tile.group
         if _halves(self._variant):
-            return [of_a, tile.n, tile.n + _strips(self._geometry.n >> 1)]
+            return [of_a, tile.n, tile.n + _strips(self._params.n >> 1)]
         return [of_a, *(tile.n * self._b_strips + i for i in range(self._b_strips))]
 
-    def load(self, tile: Tile, k: Any, cursor: Cursor) -> None:
+    def load(self, tile: WorkTile, k: Any, state: PipelineState) -> None:
         """Starts loading the scales of the stage that begins `k` bytes along K."""
         variant, lines = self._variant, _lines(self._variant)
         (m, n), ctas_m, ctas_n = cluster_position(variant), variant.cluster_m, variant.cluster_n
         of_a = (self._descriptors[0], ctas_n, n, cta_mask(ctas_n, ctas_m, m, ctas_m, 1))
         of_b = (self._descriptors[1], ctas_m, m, cta_mask(ctas_m, 1, n, ctas_n, ctas_m))
-        filled, base = cursor.barrier(self._stages.filled), self._base + cursor.slot * self._bytes
-        cute.arch.mbarrier_expect_tx(barrier_at(filled), self._bytes)
-        first = (k >> (STAGE_DEPTH.bit_length() - 1)) * lines
+        full, base = state.barrier(self._pipeline.full), self._base + state.index * self._bytes
+        cute.arch.mbarrier_expect_tx(barrier_at(full), self._bytes)
+        first = (k >> (STAGE_K_BYTES.bit_length() - 1)) * lines
         for i, strip in enumerate(self._tile_strips(tile)):
-            descriptor, sharers, share, mask = of_b if i else of_a
-            line = share * (lines // sharers)
+            descriptor, multicast, share, mask = of_b if i else of_a
+            line = share * (lines // multicast)
             at = [Int32(x) for x in (0, first + line, strip, tile.group)]
             to = base + (i * lines + line) * _LINE_BYTES
-            load_box(descriptor, at, to, filled, mask if sharers > 1 else None)
+            load_box(descriptor, at, to, full, mask if multicast > 1 else None)
 
     def _columns(self, atom: int) -> tuple[int, int]:
         """Where an atom of a lies in tensor memory, and the first of b's that go with it."""
         return ATOM_COLUMNS * atom, ATOM_COLUMNS * (self._atoms + atom * self._b_strips)
 
-    def copy(self, cores: tcgen05.TensorCores, slot: Any, to: Any) -> None:
+    def copy(self, cores: tcgen05.TensorCores, stage: Any, to: Any) -> None:
         """Starts copying a stage's scales. The tensor cores order this among the MMAs."""
-        start = tcgen05.field(self._base) + slot * (self._bytes >> 4)
+        start = tcgen05.field(self._base) + stage * (self._bytes >> 4)
         for atom in range(self._atoms):
             of_a, of_b = self._columns(atom)
             columns = [of_a, *(of_b + ATOM_COLUMNS * i for i in range(self._b_strips))]
@@ -107,7 +110,7 @@ class Scales:
                 offset = (strip * self._atoms + atom) * ATOM_BYTES
                 cores.copy_atom(to + column, start + (offset >> 4))
 
-    def of_step(self, base: Any, step: int) -> tuple[tuple[Any, ...], int]:
+    def of_k_block(self, base: Any, k_block: int) -> tuple[tuple[Any, ...], int]:
         """For one MMA of a stage: the addresses of a's and b's scales, and their first byte."""
-        atom, byte = divmod(step * self._atoms, 4)
+        atom, byte = divmod(k_block * self._atoms, 4)
         return tuple(base + column for column in self._columns(atom)), byte

@@ -7,7 +7,7 @@ from typing import Any
 
 from cutlass import Float32, Int16, Int32, Int64, Uint32
 
-from .. import ptx
+from ..dsl import ptx
 from ..variant import Variant
 from . import encoding
 
@@ -66,16 +66,22 @@ class TensorCores:
         ptx.asm(f"tcgen05.cp.{self._group}.32x128b.warpx4 [$0], $1;", Int32(to), source)
 
     def multiply(
-        self, sums: Any, a: Any, b: Any, add: Any, scales: tuple[Any, ...] = (), scale_byte: int = 0
+        self,
+        acc: Any,
+        a: Any,
+        b: Any,
+        accumulate: Any,
+        scales: tuple[Any, ...] = (),
+        scale_byte: int = 0,
     ) -> None:
-        """Starts ``sums = a @ b``, plus the old sums if `add`. `scales` are a's and b's."""
+        """Starts ``acc = a @ b``, or ``+=`` if `accumulate`. `scales` are a's and b's."""
         shape = Int32(encoding.instruction_descriptor(self._variant, scale_byte))
         text = (
             "{ .reg .pred p; setp.ne.b32 p, $4, 0;\n"
             f"tcgen05.mma.{self._group}.kind::{encoding.mma_kind(self._variant)} "
             f"[$0], $1, $2, $3, {'[$5], [$6], ' if scales else ''}p;\n}}"
         )
-        ptx.asm(text, Int32(sums), a, b, shape, Int32(add), *map(Int32, scales))
+        ptx.asm(text, Int32(acc), a, b, shape, Int32(accumulate), *map(Int32, scales))
 
     def commit(self, barrier: Any, mask: Any = None) -> None:
         """Once this thread's MMAs are done, arrives in this CTA, or in each CTA of `mask`."""

@@ -5,56 +5,65 @@
     warps 2-3   copy by cp.async what TMA cannot: a gathered a, and the scales of FP8 or FP4
     warps 4-11  two consumer warpgroups: WGMMA, then the epilogue
 
-Cooperative consumers split each tile's rows, or its columns if they decode b. Ping-pong consumers
-take alternate tiles and take turns at the tensor cores, so that one's epilogue hides behind the
-other's MMAs.
+Cooperative consumers split each tile's rows, or its columns with mixed input. Ping-pong consumers
+take alternate tiles, and an order barrier alternates their mainloops, so that one's epilogue
+overlaps the other's MMAs.
 """
 
 from typing import Any
 
 from cutlass import Int8, Int32, cute
 
-from .. import load, ptx
 from ..arguments import Arguments
-from ..copies import copy_stages
-from ..epilogue.buffers import TEAM_THREADS
+from ..dsl import ptx
+from ..dsl.control_flow import Var, elect_one, if_else, when, where
+from ..epilogue.buffers import WARPGROUP_THREADS
 from ..epilogue.epilogue import Epilogue
-from ..epilogue.part import Team
-from ..epilogue.staging import Staging, epilogue_routes
-from ..panel import ALIGNMENT
-from ..ring import BARRIER_BYTES, arrive, barrier_at, init_barriers
-from ..schedulers.queue import QUEUE_BYTES, Tile, TileQueue
-from ..tma import Descriptors
-from ..trace import Var, either, one_lane, when, where
+from ..epilogue.part import EpilogueWarps
+from ..epilogue.pipeline import EpiloguePipeline, epilogue_copies
+from ..memory.barriers import BARRIER_BYTES, arrive, barrier_at, init_barriers
+from ..memory.copy_warps import run_copy_warp
+from ..memory.layout import ALIGNMENT
+from ..memory.pipeline import COPY_WARPS, MainloopPipeline
+from ..memory.tma import TmaOperands
+from ..memory.tma_warp import operand_copies, run_tma_warp
+from ..schedulers.queue import QUEUE_BYTES, TileQueue, WorkTile
 from ..variant import Variant
-from .decoding import DecodingMainloop
 from .fragments import SwappedFragments, WarpgroupFragments
 from .mainloop import Mainloop
+from .mixed_input import MixedInputMainloop
 from .promotion import PromotingMainloop
-from .resources import BLOCK_ROWS, CONSUMERS, WARPS, allot, consumer_rows, registers, residents
+from .resources import (
+    BLOCK_ROWS,
+    CONSUMERS,
+    WARPS,
+    consumer_rows,
+    ctas_per_sm,
+    plan_smem,
+    registers,
+)
 
 _TMA_WARP, _SCHEDULER_WARP, _FIRST_COPY_WARP = 0, 1, 2
 
 
-class Kernel:
-    threads = (1 + CONSUMERS) * TEAM_THREADS
+class Sm90Kernel:
+    threads = (1 + CONSUMERS) * WARPGROUP_THREADS
 
     def __init__(self, variant: Variant) -> None:
-        resources = allot(variant)
-        assert resources
-        self.variant, self._resources = variant, resources
-        self.shared_memory, self.residents = resources.bytes, residents(variant)
-        self.routes = Descriptors(
-            *load.operand_routes(variant), *epilogue_routes(resources.buffers)
-        )
+        smem = plan_smem(variant)
+        assert smem
+        self.variant, self._smem = variant, smem
+        self.shared_memory, self.ctas_per_sm = smem.bytes, ctas_per_sm(variant)
+        self.tma_copies = TmaOperands(*operand_copies(variant), *epilogue_copies(smem.buffers))
         self._consumers_per_tile = 1 if variant.pingpong else CONSUMERS
 
-    def run(self, arguments: Arguments, descriptors: Descriptors) -> None:
+    def run(self, arguments: Arguments, descriptors: TmaOperands) -> None:
+        """The kernel's body."""
         variant = self.variant
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        self._set_up(warp, descriptors)
+        self._prologue(warp, descriptors)
         producer_registers, consumer_registers = registers(variant)
-        producer, consumer = either(warp < WARPS)
+        producer, consumer = if_else(warp < WARPS)
         with producer:
             cute.arch.setmaxregister_decrease(producer_registers)
             self._produce(warp, arguments, descriptors)
@@ -66,34 +75,38 @@ class Kernel:
             cute.arch.cluster_arrive_relaxed()
             cute.arch.cluster_wait()
 
-    def _set_up(self, warp: Any, descriptors: Descriptors) -> None:
-        variant, resources = self.variant, self._resources
+    def _prologue(self, warp: Any, descriptors: TmaOperands) -> None:
+        """Partitions shared memory, prefetches the TMA descriptors and initialises the barriers."""
+        variant, smem = self.variant, self._smem
         base = Int32(cute.arch.get_dyn_smem(Int8, ALIGNMENT).toint())
-        # Through a shuffle, or ptxas would derive it from a slow special register in every loop.
-        # The FP8 loop is the exception: its instructions are then scheduled worse.
+        # Broadcast by a shuffle, or ptxas would reread a slow special register in every loop. The
+        # FP8 loop is the exception: its instructions are then scheduled worse.
         self._base = base if variant.b_scales else cute.arch.make_warp_uniform(base)
+        # Offsets among the control words, which begin with the tile queue.
         stage_barriers = QUEUE_BYTES
-        turns = stage_barriers + 2 * resources.stages * BARRIER_BYTES
-        inputs = turns + CONSUMERS * BARRIER_BYTES
-        input_count = resources.teams * resources.buffers.input_slots
-        assert resources.control_at + inputs + input_count * BARRIER_BYTES <= resources.bytes
-        control = self._base + resources.control_at
-        readers = 1 + CONSUMERS * WARPS + (load.COPY_WARPS if variant.copies else 0)
+        order = stage_barriers + 2 * smem.stages * BARRIER_BYTES
+        inputs = order + CONSUMERS * BARRIER_BYTES
+        input_count = smem.warp_sets * smem.buffers.load_stages
+        assert smem.control_at + inputs + input_count * BARRIER_BYTES <= smem.bytes
+        control = self._base + smem.control_at
+        readers = 1 + CONSUMERS * WARPS + (COPY_WARPS if variant.uses_copy_warps else 0)
         paired = variant.ragged_rows and variant.cluster_m == 2 and variant.tile_m > BLOCK_ROWS
-        self._queue = TileQueue(variant, control, readers, shares_out=paired)
-        self._stages = load.Stages(variant, resources.stages, self._base, control + stage_barriers)
-        self._turns, self._input_barriers = control + turns, control + inputs
+        self._queue = TileQueue(variant, control, readers, splits_tail=paired)
+        self._pipeline = MainloopPipeline(
+            variant, smem.stages, self._base, control + stage_barriers
+        )
+        self._order_barriers, self._input_barriers = control + order, control + inputs
 
-        with when(warp == _TMA_WARP), one_lane():
+        with when(warp == _TMA_WARP), elect_one():
             for descriptor in descriptors:
                 if descriptor is not None:
                     ptx.asm("prefetch.tensormap [$0];", descriptor)
         with when(warp == _SCHEDULER_WARP):
             self._queue.init()
         with when(warp == _FIRST_COPY_WARP):
-            self._stages.init(self._consumers_per_tile * WARPS)
+            self._pipeline.init(self._consumers_per_tile * WARPS)
         with when(warp == _FIRST_COPY_WARP + 1):
-            init_barriers(self._turns, CONSUMERS, WARPS)
+            init_barriers(self._order_barriers, CONSUMERS, WARPS)
             init_barriers(self._input_barriers, input_count, 1)
         # Every barrier of the cluster is initialised before any thread or TMA signals it.
         cute.arch.mbarrier_init_fence()
@@ -105,105 +118,112 @@ class Kernel:
         # All of the above overlaps the previous kernel. Its results are visible from here on.
         cute.arch.griddepcontrol_wait()
 
-    def _produce(self, warp: Any, arguments: Arguments, descriptors: Descriptors) -> None:
+    def _produce(self, warp: Any, arguments: Arguments, descriptors: TmaOperands) -> None:
+        """The producer warpgroup."""
         with when(warp == _TMA_WARP):
-            load.load_with_tma(self._stages, arguments.geometry, descriptors, self._queue.tiles())
-            # Late, so that the next kernel does not wait on the SMs that sm_count left free.
+            run_tma_warp(self._pipeline, arguments.params, descriptors, self._queue.tiles())
+            # Late, or the next kernel would sit waiting on the SMs that sm_count left free.
             cute.arch.griddepcontrol_launch_dependents()
         first_cta = (cute.arch.block_idx()[0] & (self.variant.cluster_size - 1)) == 0
         with when((warp == _SCHEDULER_WARP) & first_cta):
             self._queue.schedule(arguments)
-        if self.variant.copies:
+        if self.variant.uses_copy_warps:
             with when(warp >= _FIRST_COPY_WARP):
-                copy_stages(self._stages, arguments, self._queue.tiles(), warp - _FIRST_COPY_WARP)
+                run_copy_warp(
+                    self._pipeline, arguments, self._queue.tiles(), warp - _FIRST_COPY_WARP
+                )
 
-    def _team(self, warp: Any) -> Team:
-        """The epilogue's team is the warpgroup, or the warp alone."""
-        resources, buffers = self._resources, self._resources.buffers
-        alone, thread = buffers.spread > 1, cute.arch.thread_idx()[0] & (buffers.threads - 1)
+    def _epilogue_warps(self, warp: Any) -> EpilogueWarps:
+        """The warps that run this warp's epilogue with it: its warpgroup, or itself alone."""
+        smem, buffers = self._smem, self._smem.buffers
+        alone, thread = buffers.row_split > 1, cute.arch.thread_idx()[0] & (buffers.threads - 1)
         index = warp if alone else warp >> 2
-        staging = Staging(
+        pipeline = EpiloguePipeline(
             buffers,
-            self._base + resources.slots_at + index * buffers.bytes,
-            self._input_barriers + index * buffers.input_slots * BARRIER_BYTES,
+            self._base + smem.epilogue_at + index * buffers.bytes,
+            self._input_barriers + index * buffers.load_stages * BARRIER_BYTES,
             index,
             0 if alone else warp & (WARPS - 1),
         )
-        return Team(
+        return EpilogueWarps(
             thread,
-            consumer_rows(self.variant) // buffers.pitch,
-            self._consumers_per_tile * buffers.spread,
-            self._base + resources.bias_at + index * buffers.bias_bytes,
+            consumer_rows(self.variant) // buffers.row_step,
+            self._consumers_per_tile * buffers.row_split,
+            self._base + smem.bias_at + index * buffers.bias_bytes,
             SwappedFragments(thread, buffers)
-            if self.variant.decoding
+            if self.variant.mixed_input
             else WarpgroupFragments(thread),
-            staging,
+            pipeline,
         )
 
-    def _consume(self, warp: Any, arguments: Arguments, descriptors: Descriptors) -> None:
-        variant, buffers, team = self.variant, self._resources.buffers, self._team(warp)
+    def _consume(self, warp: Any, arguments: Arguments, descriptors: TmaOperands) -> None:
+        """A consumer warpgroup. `warp` counts from the first consumer warp."""
+        variant, buffers, warps = self.variant, self._smem.buffers, self._epilogue_warps(warp)
         index, rows = warp >> 2, consumer_rows(variant)
         first_row = 0 if rows == variant.tile_m else index * rows
-        team_row = (warp & (buffers.spread - 1)) * buffers.rows
-        epilogue = Epilogue(buffers, team, arguments, descriptors)
+        warp_row = (warp & (buffers.row_split - 1)) * buffers.rows
+        epilogue = Epilogue(buffers, warps, arguments, descriptors)
         mainloop: Any
-        if isinstance(team.fragments, SwappedFragments):
-            mainloop = DecodingMainloop(self._stages, arguments, index, team.fragments)
+        if isinstance(warps.fragments, SwappedFragments):
+            mainloop = MixedInputMainloop(self._pipeline, arguments, index, warps.fragments)
         else:
-            fragments = WarpgroupFragments(cute.arch.thread_idx()[0] & (TEAM_THREADS - 1))
+            fragments = WarpgroupFragments(cute.arch.thread_idx()[0] & (WARPGROUP_THREADS - 1))
             mainloop = (PromotingMainloop if variant.b_scales else Mainloop)(
-                self._stages, first_row, team.blocks, fragments, epilogue.backlog
+                self._pipeline, first_row, warps.blocks, fragments, epilogue.deferred
             )
-        turns = _Turns(self._turns, index) if variant.pingpong else None
+        order = OrderBarrier(self._order_barriers, index) if variant.pingpong else None
 
-        def compute(tile: Tile) -> None:
-            if variant.decoding:
+        def compute(tile: WorkTile) -> None:
+            if variant.mixed_input:
                 part = epilogue.begin(tile._replace(n=tile.n * CONSUMERS + index), 0)
                 mainloop.run(tile)
             else:
-                part = epilogue.begin(tile, first_row + team_row)
+                part = epilogue.begin(tile, first_row + warp_row)
                 # All warps of a consumer must agree on its rows. A part with no columns has none.
                 live = where(part.has_columns, tile.rows - tile.m * variant.tile_m - first_row, 0)
-                if turns:
-                    turns.wait()
-                mainloop.run(self._stages.blocks(tile), live, turns.pass_on if turns else _nothing)
+                if order:
+                    order.wait()
+                mainloop.run(
+                    self._pipeline.k_tiles(tile), live, order.arrive if order else _nothing
+                )
             epilogue.finish(part, mainloop.read)
 
-        owner = Var(0)
+        owner = Var(0)  # the ping-pong consumer that takes the next tile
         for tile in self._queue.tiles():
             if not variant.pingpong:
                 compute(tile)
                 continue
-            mine, theirs = either(owner.get() == index)
+            mine, theirs = if_else(owner.get() == index)
             with mine:
                 compute(tile)
             with theirs:
-                mainloop.skip(self._stages.blocks(tile))
+                mainloop.skip(self._pipeline.k_tiles(tile))
             owner.set(owner.get() ^ 1)
-        if epilogue.backlog:
-            epilogue.backlog.flush()
-        team.staging.drain()
+        if epilogue.deferred:
+            epilogue.deferred.flush()
+        warps.pipeline.wait_stores()
 
 
 def _nothing() -> None:
     pass
 
 
-class _Turns:
-    """Orders the two ping-pong mainloops.
+class OrderBarrier:
+    """Makes the two ping-pong mainloops alternate.
 
-    This is also what makes it safe to skip the other's stages: a wait can only tell a barrier's
-    present lap from the last, so a consumer must not start before the other has seen its own.
+    This is also what makes it safe to skip the other consumer's stages. A phase bit only tells one
+    pass over the pipeline from the last, so a consumer must not wait for its own stages before the
+    other has seen all of its own.
     """
 
     def __init__(self, barriers: Any, index: Any) -> None:
         self._mine = barrier_at(barriers + index * BARRIER_BYTES)
         self._theirs = barriers + (index ^ 1) * BARRIER_BYTES
-        self._lap = Var(index ^ 1)  # the first consumer's first wait passes at once
+        self._phase = Var(index ^ 1)  # the first consumer's first wait passes at once
 
     def wait(self) -> None:
-        cute.arch.mbarrier_wait(self._mine, self._lap.get())
-        self._lap.set(self._lap.get() ^ 1)
+        cute.arch.mbarrier_wait(self._mine, self._phase.get())
+        self._phase.set(self._phase.get() ^ 1)
 
-    def pass_on(self) -> None:
+    def arrive(self) -> None:
         arrive(self._theirs)

@@ -8,10 +8,10 @@ import torch
 import tvm_ffi
 
 from ..config import GemmConfig
-from ..cute_kernels.arguments import LEADING, Addresses, Extent, Geometry, ScaleSteps, Steps
+from ..cute_kernels.arguments import LEADING, Addresses, Extent, Params, ScaleStrides, Strides
 from ..cute_kernels.cache import load_kernel
 from ..cute_kernels.schedulers.maps import Grid
-from ..cute_kernels.sm90.resources import residents
+from ..cute_kernels.sm90.resources import ctas_per_sm
 from ..cute_kernels.variant import Variant
 from ..device import Device
 from ..problem import Epilogue, Grouping, Matrix, Operands, Problem, Scales, Vector
@@ -33,19 +33,21 @@ def _extent(problem: Problem, name: str, groups: int) -> Extent:
     return Extent(matrix.rows, matrix.cols, groups, pitch(matrix, storage.row_major), group_pitch)
 
 
-def _steps(vector: Vector | None) -> Steps:
+def _steps(vector: Vector | None) -> Strides:
     if vector is None:
-        return Steps()
-    return Steps(vector.group_stride * vector.dtype.itemsize, vector.stride * vector.dtype.itemsize)
+        return Strides()
+    return Strides(
+        vector.group_stride * vector.dtype.itemsize, vector.stride * vector.dtype.itemsize
+    )
 
 
-def _scale_steps(scales: Scales | None, lines_are_rows: bool) -> ScaleSteps:
+def _scale_steps(scales: Scales | None, lines_are_rows: bool) -> ScaleStrides:
     if scales is None:
-        return ScaleSteps()
+        return ScaleStrides()
     matrix, size = scales.matrix, scales.matrix.dtype.itemsize
     line, block = (matrix.row_stride, matrix.col_stride)[:: 1 if lines_are_rows else -1]
     shift = (scales.format.block_rows or 1).bit_length() - 1
-    return ScaleSteps(matrix.group_stride * size, line * size, block * size, shift)
+    return ScaleStrides(matrix.group_stride * size, line * size, block * size, shift)
 
 
 def _slices(problem: Problem, variant: Variant, wanted: int) -> tuple[int, int]:
@@ -54,7 +56,7 @@ def _slices(problem: Problem, variant: Variant, wanted: int) -> tuple[int, int]:
     return depth, -(-problem.k // depth)
 
 
-def _geometry(problem: Problem, variant: Variant, config: GemmConfig, device: Device) -> Geometry:
+def _geometry(problem: Problem, variant: Variant, config: GemmConfig, device: Device) -> Params:
     assert config.split_k and config.swizzle
     rows, cols = variant.tile_m * variant.cluster_m, variant.tile_n * variant.cluster_n
     slice_k, slices = _slices(problem, variant, config.split_k)
@@ -68,10 +70,10 @@ def _geometry(problem: Problem, variant: Variant, config: GemmConfig, device: De
     )
     if problem.grouping is Grouping.VARLEN_M:
         grid = grid._replace(total=most_tiles(problem, rows, cols))
-    resident = resident_ctas(problem, device, residents(variant)) // variant.cluster_size
+    resident = resident_ctas(problem, device, ctas_per_sm(variant)) // variant.cluster_size
     layouts: dict[str, Any] = {name: _steps(getattr(problem, name)) for name in _VECTORS}
     layouts |= {name: _extent(problem, name, problem.groups) for name in ("a", "b", "c", "postact")}
-    return Geometry(
+    return Params(
         m=problem.m,
         n=problem.n,
         k=problem.k,

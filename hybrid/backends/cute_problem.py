@@ -10,7 +10,7 @@ import torch
 from ..activations import ACTIVATIONS
 from ..config import GemmConfig
 from ..cute_kernels.schedulers.maps import MAX_SEARCH, MAX_TILES
-from ..cute_kernels.variant import QUANTIZED_BLOCKS, Decoding, Storage, Variant
+from ..cute_kernels.variant import QUANTIZED_BLOCKS, MixedInput, Storage, Variant
 from ..formats import E2M1, FP32
 from ..problem import Epilogue, Grouping, Matrix, Problem, Vector
 
@@ -123,13 +123,13 @@ def _decoding_flaw(problem: Problem) -> str | None:
     return None
 
 
-def _decoding(problem: Problem) -> Decoding | None:
+def _decoding(problem: Problem) -> MixedInput | None:
     if not (problem.b_scales and decodes(problem)):
         return None
     format, scales = problem.b_scales.format, problem.b_scales.matrix
     assert format.block_k
     in_words = scales.aligned and scales.col_stride % 4 == scales.group_stride % 4 == 0
-    return Decoding(format.scale.name, format.block_k, skewed=not in_words)
+    return MixedInput(format.scale.name, format.block_k, skewed=not in_words)
 
 
 def _operand_flaw(problem: Problem) -> str | None:
@@ -233,7 +233,7 @@ def features(problem: Problem) -> Variant:
         amax=problem.amax is not None,
         signals=problem.signals is not None,
         b_scales=_b_scales(problem),
-        decoding=_decoding(problem),
+        mixed_input=_decoding(problem),
         quantize_to=problem.quantize_to.format.name if problem.quantize_to else None,
     )
 
@@ -248,7 +248,7 @@ def _partial_products(variant: Variant) -> Variant:
         split_k=True,
         b_scales=variant.b_scales,
         block_scales=variant.block_scales,
-        decoding=variant.decoding,
+        mixed_input=variant.mixed_input,
         line_scales=variant.line_scales,
     )
 

@@ -47,7 +47,7 @@ def _buildable(
     needed: Variant, wanted: GemmConfig, splittable: bool, sm_limit: int
 ) -> tuple[dict[GemmConfig, Variant], str | None]:
     """The configs that agree with `wanted`, and why the nearest of the others cannot be built."""
-    depth = resources.STAGE_DEPTH // ITEM_BYTES[needed.a.dtype] * _values_per_item(needed)
+    depth = resources.STAGE_K_BYTES // ITEM_BYTES[needed.a.dtype] * _values_per_item(needed)
     knobs = {knob: getattr(wanted, knob) for knob in TILE_KNOBS}
     fixed: dict[str, Any] = {knob: value for knob, value in knobs.items() if value is not None}
     fixed.setdefault("tile_k", depth)
@@ -57,7 +57,8 @@ def _buildable(
     kernels = {config: _configured(needed, config) for config in configs}
     crowded = "a cluster has more CTAs than sm_count"
     flaws = {
-        config: resources.flaw(kernel) or (crowded if kernel.cluster_size > sm_limit else None)
+        config: resources.unsupported_reason(kernel)
+        or (crowded if kernel.cluster_size > sm_limit else None)
         for config, kernel in kernels.items()
     }
     good = {config: kernel for config, kernel in kernels.items() if not flaws[config]}
@@ -81,7 +82,7 @@ def _cycles(problem: Problem, kernel: Variant, split_k: int) -> float:
     depth = problem.k / (problem.groups if problem.grouping is Grouping.VARLEN_K else split_k)
     # A stage takes the tensor cores 2 cycles per column, and L2 delivers about 48 bytes a cycle.
     lines = kernel.tile_m / kernel.cluster_n + kernel.tile_n / kernel.cluster_m
-    stage = max(2 * kernel.tile_n, lines * resources.STAGE_DEPTH / 48)
+    stage = max(2 * kernel.tile_n, lines * resources.STAGE_K_BYTES / 48)
     mainloop = stage * depth / kernel.tile_k
     epilogue = 8 * kernel.tile_n * (1 + bool(kernel.c) + bool(kernel.postact))
     partials = 8 * split_k * problem.groups * problem.m * problem.n  # bytes, written and read

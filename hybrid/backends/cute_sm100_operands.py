@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from ..cute_kernels.sm100.resources import ATOM_BYTES, ATOM_ROWS, MMA_DEPTH
+from ..cute_kernels.sm100.resources import ATOM_BYTES, ATOM_ROWS, MMA_K_BYTES
 from ..formats import E2M1, FP32
 from ..ops._swizzle import swizzle_scales, swizzled_once
 from ..problem import Epilogue, Grouping, Matrix, Operands, Problem, Scales
@@ -33,7 +33,7 @@ def flaw(problem: Problem) -> str | None:
     if problem.b_scales.swizzled:
         if not (problem.a_scales.matrix.aligned and problem.b_scales.matrix.aligned):
             return "the scales do not start on a 16-byte boundary"
-        if problem.k % (depth := MMA_DEPTH * a.element.per_byte):
+        if problem.k % (depth := MMA_K_BYTES * a.element.per_byte):
             return f"K is no multiple of {depth}, so an MMA would read the padding of the scales"
     return None
 

@@ -8,8 +8,8 @@ power that limits the clock.
 from math import exp, pi, sin
 from typing import NamedTuple
 
-from ..cute_kernels.epilogue.buffers import Buffers
-from ..cute_kernels.sm90.resources import BLOCK_ROWS, allot, residents
+from ..cute_kernels.epilogue.buffers import EpilogueBuffers
+from ..cute_kernels.sm90.resources import BLOCK_ROWS, ctas_per_sm, plan_smem
 from ..cute_kernels.variant import ITEM_BYTES, Variant
 from ..problem import Grouping, Problem
 
@@ -91,7 +91,7 @@ def _mainloop(
 
     `busy` is the share of SMs with work, and `moved` the epilogue's bytes for each stage.
     """
-    resources, size = allot(variant), ITEM_BYTES[variant.a.dtype]
+    resources, size = plan_smem(variant), ITEM_BYTES[variant.a.dtype]
     assert resources
     line_bytes = size * variant.tile_k
     paired_in_depth = (
@@ -116,8 +116,8 @@ def _mainloop(
     )
 
 
-def _buffers(variant: Variant) -> Buffers:
-    resources = allot(variant)
+def _buffers(variant: Variant) -> EpilogueBuffers:
+    resources = plan_smem(variant)
     assert resources
     return resources.buffers
 
@@ -138,14 +138,14 @@ def _decoding_nanoseconds(problem: Problem, variant: Variant, split_k: int, rate
     tile = depth * variant.tile_n * (rates.decode + rates.decoded_row * variant.tile_m)
     tile += rates.decoded_stage * depth / variant.tile_k
     tile += rates.decoded_tile + rates.decoded_store * variant.tile_m * variant.tile_n
-    total = tile * (1 + (waves - 1) * (rates.paired if residents(variant) > 1 else 1))
+    total = tile * (1 + (waves - 1) * (rates.paired if ctas_per_sm(variant) > 1 else 1))
     read = problem.b.rows * n * groups * _used(problem)
     total = _blend(rates.dram_blend, total, read * rates.dram)
     return total + _overhead(problem, split_k, rates)
 
 
 def nanoseconds(problem: Problem, variant: Variant, split_k: int, rates: Rates = RATES) -> float:
-    if variant.decoding:
+    if variant.mixed_input:
         return _decoding_nanoseconds(problem, variant, split_k, rates)
     groups, ragged = problem.groups, problem.grouping is Grouping.VARLEN_M
     m = problem.m / groups if ragged else problem.m
@@ -165,7 +165,7 @@ def nanoseconds(problem: Problem, variant: Variant, split_k: int, rates: Rates =
     stages = -(-k // (split_k * variant.tile_k))
     buffers = _buffers(variant)
     steps = rows / BLOCK_ROWS * variant.tile_cols / buffers.cols
-    moved = steps * (buffers.input_bytes + buffers.output_bytes) * buffers.spread
+    moved = steps * (buffers.load_bytes + buffers.store_bytes) * buffers.row_split
     mainloop = stages * _mainloop(
         variant, rates, rows, a_rows, load / waves, moved / max(stages, 1), k
     )
@@ -173,11 +173,11 @@ def nanoseconds(problem: Problem, variant: Variant, split_k: int, rates: Rates =
         mainloop *= 1 + rates.ragged_pairs + (rates.gather_in_pairs if variant.a_idx else 0.0)
     if not variant.pingpong:
         mainloop *= 1 + rates.cooperative
-    step = rates.step + (rates.input if buffers.input_slots == 1 else 0.0)
+    step = rates.step + (rates.input if buffers.load_stages == 1 else 0.0)
     epilogue = moved * rates.store + steps * step  # by one warpgroup
     if variant.pingpong:  # two epilogues can run at once, behind a mainloop
         total = mainloop + (waves - 1) * max(mainloop, (mainloop + epilogue) / 2) + epilogue
-    elif buffers.held:  # the arithmetic is left, and the last tile's stores
+    elif buffers.deferred:  # the arithmetic is left, and the last tile's stores
         exposed = moved * rates.activate if variant.postact else 0.0
         total = waves * (mainloop + exposed) + epilogue / 2
     else:

@@ -69,14 +69,14 @@ def _candidates(
     }
     splits = (wanted.split_k,) if wanted.split_k else _SPLITS if splittable else (1,)
     found, reason = {}, None
-    defaults = FP4_DEFAULTS if needed.decoding else FP8_DEFAULTS if needed.b_scales else DEFAULTS
+    defaults = FP4_DEFAULTS if needed.mixed_input else FP8_DEFAULTS if needed.b_scales else DEFAULTS
     for default, split_k in product(defaults, splits):
         config = replace(default, **fixed, split_k=split_k)
         small = default.tile_n in _SPLIT_TILE_N and default.cluster_n == 1
         if split_k > 1 and not (small or wanted.split_k):
             continue
         variant = configured(needed, config)
-        flaw = resources.flaw(variant)
+        flaw = resources.unsupported_reason(variant)
         if variant.cluster_size > sm_limit:
             flaw = flaw or f"a cluster of {variant.cluster_size} needs more than sm_count SMs"
         if flaw is None:

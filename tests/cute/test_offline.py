@@ -36,7 +36,7 @@ def assert_good_code(variant, folder):
     # When ptxas cannot prove that the accumulators are left alone, it waits after every WGMMA.
     multiplies, waits = len(re.findall(r"\b[HQ]GMMA\.", sass)), sass.count("WARPGROUP.DEPBAR")
     # Each of the decoding loop's two paths also waits at the end of a stage.
-    most = max(multiplies // 2, 2) + (2 if variant.decoding else 0)
+    most = max(multiplies // 2, 2) + (2 if variant.mixed_input else 0)
     assert 0 < waits <= most, f"{variant}: {waits} waits, {multiplies} WGMMAs"
     assert "UTMALDG" in sass and "UTMASTG" in sass
     spilled = int(re.search(r"STACK:(\d+)", dump("-res-usage", cubin))[1])

@@ -9,7 +9,7 @@ import hybrid
 from hybrid import GemmConfig, _selftest_record, dispatch, ops
 from hybrid._rehearsal import TARGETS, kernels, problems
 from hybrid.backends import cute_sm100
-from hybrid.cute_kernels.panel import operand_panels
+from hybrid.cute_kernels.memory.layout import operand_layouts
 from hybrid.cute_kernels.sm100 import encoding, resources
 from hybrid.ops import _execute
 
@@ -36,22 +36,22 @@ def kernel_of(call, tile_m, tile_n):
 
 @pytest.mark.parametrize("name", EVERY)
 def test_every_config_that_can_be_chosen_fits_the_sm(name):
-    from hybrid.cute_kernels.sm100.kernel import Kernel
+    from hybrid.cute_kernels.sm100.kernel import Sm100Kernel
 
     variants = kernels(family(name), BLACKWELL, any_size=True)
     assert {variant.mma_ctas for variant in variants} == {1, 2}
     for variant in variants:
-        kernel, shared = Kernel(variant), resources.allot(variant)
+        kernel, shared = Sm100Kernel(variant), resources.plan_smem(variant)
         assert kernel.shared_memory <= BLACKWELL.device.shared_memory
         assert shared.stages >= 3, variant
         # The queue, the stages and the accumulators have two barriers a slot, and c's slots one.
-        barriers = 2 * (2 + shared.stages + 2) + 4 * shared.buffers.input_slots
+        barriers = 2 * (2 + shared.stages + 2) + 4 * shared.buffers.load_stages
         assert 8 * barriers + 2 * 32 + 4 <= shared.bytes - shared.control_at
-        assert all(panel.bytes % 1024 == 0 for panel in operand_panels(variant))
+        assert all(panel.bytes % 1024 == 0 for panel in operand_layouts(variant))
 
         tensor = resources.TensorMemory.of(variant)
         assert tensor.allocated in (128, 256, 512)
-        assert 2 * variant.tile_n + (0 if tensor.crowded else tensor.scales) <= tensor.allocated
+        assert 2 * variant.tile_n + (0 if tensor.overlapped else tensor.scales) <= tensor.allocated
         assert bool(tensor.scales) == bool(variant.block_scales)
         assert tensor.scales < variant.tile_n
 
@@ -82,7 +82,7 @@ def test_descriptors_equal_those_that_the_dsl_makes(call, tile, kind, instructio
     assert encoding.mma_kind(variant) == kind
     assert encoding.instruction_descriptor(variant) == instruction
     k_major = (variant.a.row_major, not variant.b.row_major)
-    assert list(map(encoding.operand_descriptor, operand_panels(variant), k_major)) == matrices
+    assert list(map(encoding.operand_descriptor, operand_layouts(variant), k_major)) == matrices
     assert encoding.ATOM_DESCRIPTOR == 70403103981568
 
 

@@ -1,13 +1,16 @@
-"""Which column of ``a @ b`` an accumulator column holds."""
+"""Maps an accumulator column to its column of ``a @ b``.
+
+Where gate and up are the two halves of b, a tile holds `tile_cols` gates and then their ups.
+"""
 
 from typing import Any
 
-from .trace import where
-from .variant import Variant
+from ..dsl.control_flow import where
+from ..variant import Variant
 
 
 def product_column(variant: Variant, n: Any, tile: Any, column: Any) -> tuple[Any, Any]:
-    """For a column of the `tile`-th tile along N: its column in b, and whether there is one."""
+    """The column of b behind `column` of the `tile`-th tile along N, and whether it exists."""
     if not (variant.gated_product and variant.gate_halves):
         column = tile * variant.tile_n + column
         return column, column < n
@@ -17,6 +20,6 @@ def product_column(variant: Variant, n: Any, tile: Any, column: Any) -> tuple[An
 
 
 def nearest_column(variant: Variant, n: Any, tile: Any, column: Any) -> Any:
-    """As `product_column`, with b's last column for one that is past its end."""
+    """As `product_column`, clamped to b's last column."""
     column, _ = product_column(variant, n, tile, column)
     return where(column < n, column, n - 1)

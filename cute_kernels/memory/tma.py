@@ -1,10 +1,10 @@
-"""Moves `Panel`s between global and shared memory with TMA.
+"""TMA copies of a tile between global and shared memory.
 
-Groups that end at run-time rows need no descriptor rewrite. The row dimension is a window of
-fixed length, and a further dimension with the same stride slides that window until it ends
-where the group does, so the hardware clips there. What remains is to subtract the window's length
-from every address. A store shifts its base address. A load needs a mapped base, so it adds one more
-dimension whose offset wraps around 2⁶⁴.
+Groups that end at run-time rows need no descriptor update. The descriptor's row dimension is a
+window of fixed length, and an extra dimension with the same stride slides that window until it ends
+where the group does, so the hardware clips there. That leaves every address too high by the
+window's length. A store subtracts it from its base address. A load needs a mapped base, so it adds
+one more dimension whose offset wraps around 2⁶⁴.
 """
 
 from collections.abc import Iterator
@@ -20,11 +20,11 @@ from cutlass.experimental.cuda import (
     create_tensor_map_tiled,
 )
 
-from . import ptx
-from .arguments import Extent
-from .panel import Panel
-from .trace import clamp, when, where
-from .variant import FP4_PAIR, FP8, FP8_E5M2
+from ..arguments import Extent
+from ..dsl import ptx
+from ..dsl.control_flow import clamp, when, where
+from ..variant import FP4_PAIR, FP8, FP8_E5M2
+from .layout import SmemLayout
 
 DTYPES = {FP8: Float8E4M3FN, "bfloat16": BFloat16, "float16": Float16, "float32": Float32}
 DTYPES |= {FP8_E5M2: Uint8, FP4_PAIR: Uint8}
@@ -35,15 +35,15 @@ _WRAPPING_WINDOW = 2**30
 _WRAP = 2**64 // _WRAPPING_WINDOW
 
 
-class Place(NamedTuple):
-    """A panel's first element in its matrix."""
+class Coord(NamedTuple):
+    """The coordinates of a tile's first element in its matrix."""
 
     row: Any
     col: Any
     group: Any
     end: Any = None  # where a ragged outer dimension ends
-    edge: Any = None  # where the route's `overhang` dimension ends
-    half: Any = None  # which half of the columns, on a route that is `one_half`
+    edge: Any = None  # where the copy's `overhang` dimension ends
+    half: Any = None  # which half of the columns, in a copy that is `one_half`
 
 
 def load_box(descriptor: Any, at: list[Any], to: Any, barrier: Any, mask: Any = None) -> None:
@@ -61,68 +61,68 @@ def load_box(descriptor: Any, at: list[Any], to: Any, barrier: Any, mask: Any = 
 
 
 @dataclass(frozen=True)
-class Route:
-    """How one matrix travels.
+class TmaCopy:
+    """The TMA copy of one matrix: its descriptor, and the boxes that make up a tile.
 
-    TMA takes several times longer to write a line of zeros than to fetch one. An operand whose
-    "row"s or "col"s past the edge reach no result names that dimension as its `overhang`. It then
-    moves in small boxes, and a box past the edge is left out, or replaced by one that exists.
+    TMA takes several times longer to fill a line with zeros than to fetch one. An operand whose
+    out-of-bounds "row"s or "col"s reach no result names that dimension as its `overhang`. It then
+    moves in small boxes, and an out-of-bounds box is skipped, or replaced by one in bounds.
     """
 
-    panel: Panel
+    layout: SmemLayout
     ragged: str | None = None  # "load" or "store", if groups end along the outer dimension
-    sharers: int = 1  # CTAs that each fetch a share of the panel and multicast it
+    multicast: int = 1  # CTAs that each fetch a share of the tile and multicast it
     overhang: str | None = None
-    one_half: bool = False  # the whole panel comes from one half of the matrix's columns
-    reads_ahead: bool = True  # whether L2 may fetch the next panel's line with this one's
+    one_half: bool = False  # the whole tile comes from one half of the matrix's columns
+    prefetches_next_line: bool = True  # whether L2 may fetch the next tile's line with this one's
 
     @property
     def _window(self) -> int:
-        return _WRAPPING_WINDOW if self.ragged == "load" else self.panel.outer
+        return _WRAPPING_WINDOW if self.ragged == "load" else self.layout.outer
 
     @property
     def _halved(self) -> bool:
-        return self.panel.halves or self.one_half
+        return self.layout.halves or self.one_half
 
     @property
     def _outer_halves(self) -> bool:
-        return self.panel.halves and not self.panel.storage.row_major
+        return self.layout.halves and not self.layout.storage.row_major
 
     @property
     def _outer_overhang(self) -> bool:
-        return self.overhang == self.panel.inner_outer("row", "col")[1]
+        return self.overhang == self.layout.inner_outer("row", "col")[1]
 
     @property
     def _skips(self) -> bool:
-        return self._outer_overhang and self.overhang == "row" and self.sharers == 1
+        return self._outer_overhang and self.overhang == "row" and self.multicast == 1
 
     @property
     def _lines(self) -> int:
         """The outer extent of one box."""
-        lines = self.panel.outer // max(self.sharers, 2 if self._outer_halves else 1)
+        lines = self.layout.outer // max(self.multicast, 2 if self._outer_halves else 1)
         return _SMALL_BOX if self._outer_overhang and lines % _SMALL_BOX == 0 else lines
 
     def _lines_moved(self, extent: Extent) -> Any:
         return clamp(Int32(extent.rows), 0, self._lines) if self._skips else self._lines
 
-    def bytes(self, extent: Extent, place: Place) -> Any:
-        """What one load brings to each CTA."""
+    def bytes(self, extent: Extent, coord: Coord) -> Any:
+        """The bytes that one load brings to each CTA, which its barrier must expect."""
         if not self._skips:
-            return self.panel.bytes
+            return self.layout.bytes
         boxes = (
-            clamp(place.edge - place.row, 0, self.panel.outer) + self._lines - 1
+            clamp(coord.edge - coord.row, 0, self.layout.outer) + self._lines - 1
         ) // self._lines
-        return boxes * self._lines_moved(extent) * (self.panel.bytes // self.panel.outer)
+        return boxes * self._lines_moved(extent) * (self.layout.bytes // self.layout.outer)
 
     def describe(self, address: Any, extent: Extent) -> Any:
         """Encodes the descriptor, on the host."""
-        panel = self.panel
+        layout = self.layout
         cols = extent.cols // 2 if self._halved else extent.cols
-        inner, outer = panel.inner_outer(extent.rows, cols)
+        inner, outer = layout.inner_outer(extent.rows, cols)
         dimensions = [(self._window if self.ragged else outer, extent.pitch)]
         if self._halved:
             dimensions.append(
-                (2, cols * (panel.item_bytes if panel.storage.row_major else extent.pitch))
+                (2, cols * (layout.item_bytes if layout.storage.row_major else extent.pitch))
             )
         if self.ragged:
             dimensions.append((outer + 1, extent.pitch))
@@ -134,64 +134,64 @@ class Route:
             address = address - extent.pitch * self._window
         return create_tensor_map_tiled(
             address,
-            DTYPES[panel.storage.dtype],
+            DTYPES[layout.storage.dtype],
             [Int64(inner), *(Int64(size) for size, _ in dimensions)],
             [stride // 16 for _, stride in dimensions],
-            [panel.line_items, self._lines_moved(extent)] + [1] * (len(dimensions) - 1),
-            swizzle=_SWIZZLES[panel.line_bytes],
+            [layout.line_items, self._lines_moved(extent)] + [1] * (len(dimensions) - 1),
+            swizzle=_SWIZZLES[layout.line_bytes],
             l2_promotion=_NEXT_LINE
-            if panel.line_bytes == 128 and self.reads_ahead
+            if layout.line_bytes == 128 and self.prefetches_next_line
             else _WHOLE_LINE,
         )
 
-    def _boxes(self, place: Place, share: Any) -> Iterator[tuple[Any, list[Any]]]:
+    def _boxes(self, coord: Coord, share: Any) -> Iterator[tuple[Any, list[Any]]]:
         """The shared-memory offset and the coordinates of each box that this CTA moves."""
-        panel, halving = self.panel, int(self._halved)
-        corner = list(panel.inner_outer(place.row, place.col >> halving))
-        trailing = [_WRAPPING_WINDOW if self.ragged == "load" else place.group]
+        layout, halving = self.layout, int(self._halved)
+        corner = list(layout.inner_outer(coord.row, coord.col >> halving))
+        trailing = [_WRAPPING_WINDOW if self.ragged == "load" else coord.group]
         if self.ragged:
-            valid = clamp(place.end - corner[1], 0, panel.outer)
+            valid = clamp(coord.end - corner[1], 0, layout.outer)
             trailing.insert(0, corner[1] + valid)
             corner[1] = self._window - valid
-        mine = panel.outer // self.sharers
+        mine = layout.outer // self.multicast
         for strip, first in product(
-            range(0, panel.inner, panel.line_items), range(0, mine, self._lines)
+            range(0, layout.inner, layout.line_items), range(0, mine, self._lines)
         ):
             line = share * mine + first
             box = [strip, line]
-            if panel.halves:
-                axis, size = (1, panel.outer) if self._outer_halves else (0, panel.inner)
+            if layout.halves:
+                axis, size = (1, layout.outer) if self._outer_halves else (0, layout.inner)
                 box.append(box[axis] // (size // 2))
                 box[axis] = box[axis] - box[2] * (size // 2)
             elif self.one_half:
-                box.append(place.half)
+                box.append(coord.half)
             at = [corner[0] + box[0], corner[1] + box[1], *box[2:], *trailing]
             if self.overhang and not self._skips:
-                axis, edge = int(self._outer_overhang), place.edge >> halving
+                axis, edge = int(self._outer_overhang), coord.edge >> halving
                 at[axis] = where(
                     at[axis] < edge, at[axis], where(corner[axis] < edge, corner[axis], 0)
                 )
-            yield panel.unswizzled(strip, line), [Int32(x) for x in at]
+            yield layout.unswizzled(strip, line), [Int32(x) for x in at]
 
     def load(
-        self, descriptor: Any, place: Place, base: Any, barrier: Any, share: Any = 0, mask: Any = 0
+        self, descriptor: Any, coord: Coord, base: Any, barrier: Any, share: Any = 0, mask: Any = 0
     ) -> None:
         """Loads this CTA's `share` into every CTA of `mask`."""
-        for offset, at in self._boxes(place, share):
+        for offset, at in self._boxes(coord, share):
             to = base + offset
-            with when(at[1] < place.edge) if self._skips else nullcontext():
-                load_box(descriptor, at, to, barrier, mask if self.sharers > 1 else None)
+            with when(at[1] < coord.edge) if self._skips else nullcontext():
+                load_box(descriptor, at, to, barrier, mask if self.multicast > 1 else None)
 
-    def store(self, descriptor: Any, place: Place, base: Any) -> None:
-        for offset, at in self._boxes(place, 0):
+    def store(self, descriptor: Any, coord: Coord, base: Any) -> None:
+        for offset, at in self._boxes(coord, 0):
             text = (
                 f"cp.async.bulk.tensor.{len(at)}d.global.shared::cta.bulk_group [$0, {{}}], [$1];"
             )
             ptx.asm(text.format(ptx.operands(2, len(at))), descriptor, Int32(base + offset), *at)
 
 
-class Descriptors(NamedTuple):
-    """One entry per matrix, or None: its `Route`, its descriptor or that descriptor's address."""
+class TmaOperands(NamedTuple):
+    """For each matrix, or None: its `TmaCopy`, its descriptor or that descriptor's address."""
 
     a: Any
     b: Any

@@ -9,7 +9,7 @@ from typing import Any
 from cutlass import Float32, Int16, Int32, Int64
 from cutlass._mlir.dialects import llvm
 
-from .variant import FP8, FP8_E5M2
+from ..variant import FP8, FP8_E5M2
 
 _CONSTRAINTS = {Int16: "h", Int32: "r", Int64: "l", Float32: "f"}
 _HALF_TYPES = {"bfloat16": "bf16", "float16": "f16"}
@@ -88,10 +88,10 @@ def copy_piece_async(destination: Any, origin: Any, piece: Any) -> None:
     asm(text, Int32(destination), Int64(origin), Int32(piece))
 
 
-def settle(value: Any) -> None:
-    """Has a Float32 computed by now. ptxas would put off a long sum, and spill its terms.
+def force_evaluation(value: Any) -> None:
+    """Forces a Float32 to be computed here. ptxas would delay a long sum, and spill its terms.
 
-    Only a side effect holds it back: here, a sleep of no length for one NaN that never arises.
+    Only a side effect pins it: here, a zero-length sleep, predicated on a NaN that never arises.
     """
     asm("{ .reg .pred p; setp.eq.s32 p, $0, -1; @p nanosleep.u32 0; }", as_word(value))
 

@@ -4,11 +4,11 @@ from typing import Any
 
 from cutlass import Float32, Int32
 
-from .. import ptx
-from ..trace import where
+from ..dsl import ptx
+from ..dsl.control_flow import where
 
 LARGE_BITS = 0x80808080 - 2**32  # of a word of e8m0 scales: set where one is 2 or more, or NaN
-E4M3_DEFICIT = 2.0**8  # what elements decoded with `e4m3_factors` are too small by
+E4M3_DEFICIT = 2.0**8  # what elements converted with `e4m3_factors` are too small by
 _FIELDS = 0x81C081C0 - 2**32  # of each half: the sign, and bits 6 to 8
 _EXPONENTS = 0x00800080  # one in the exponent of each half
 
@@ -18,7 +18,7 @@ def _permute(low: Any, high: Any, selector: Any) -> Any:
     return ptx.asm("prmt.b32 $0, $1, $2, $3;", *inputs, results=[Int32], pure=True)[0]
 
 
-def times(x: Any, y: Any) -> Any:
+def multiply(x: Any, y: Any) -> Any:
     # Were it pure, it would be sunk past the WGMMA fence, and ptxas would serialise the MMAs.
     return ptx.asm("mul.rn.bf16x2 $0, $1, $2;", x, y, results=[Int32])[0]
 

@@ -1,8 +1,8 @@
-"""Run-time control flow, spelled so that kernels stay ordinary Python.
+"""Run-time control flow for kernels that are traced as ordinary Python.
 
-Kernels are traced without the DSL's source rewriting. Python's own ``if`` and ``for`` therefore
-act at compile time, and only the constructs here branch or loop on the GPU. A value that must
-outlive a branch or an iteration lives in a `Var`.
+Kernels are traced without the DSL's source rewriting. Python's own ``if`` and ``for`` therefore act
+at compile time, and only the constructs here branch or loop on the GPU. A value that must outlive a
+branch or an iteration lives in a `Var`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -42,36 +42,36 @@ def when(condition: Any) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def one_lane() -> Iterator[None]:
-    """Runs its body on one lane of the warp, always the same one."""
+def elect_one() -> Iterator[None]:
+    """Runs its body on one lane of the warp, always the same one, and then reconverges."""
     with cute.arch.elect_one():
         yield
-    # Without a join that it can see, ptxas takes the warp to be diverged from here on.
+    # Without an explicit join, ptxas assumes that the warp stays diverged.
     cute.arch.sync_warp()
 
 
-def either(condition: Any) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-    """The two arms of one branch. Enter both."""
+def if_else(condition: Any) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    """The two arms of one branch, as context managers. Enter both."""
     branch = scf.IfOp(Boolean(condition).ir_value(), has_else=True)
     return _inside(branch.then_block), _inside(branch.else_block)
 
 
-def times(count: Any) -> Iterator[Any]:
-    """``for i in times(n):`` is a loop that is not unrolled."""
-    loop = scf.ForOp(*(Int32(bound).ir_value() for bound in (0, count, 1)))
-    loop.attributes["loop_annotation"] = LoopUnroll(count=1)
-    with _inside(loop.body):
-        yield Int32(loop.induction_variable)
+def loop(count: Any) -> Iterator[Any]:
+    """``for i in loop(n):`` is a run-time loop that is not unrolled."""
+    op = scf.ForOp(*(Int32(bound).ir_value() for bound in (0, count, 1)))
+    op.attributes["loop_annotation"] = LoopUnroll(count=1)
+    with _inside(op.body):
+        yield Int32(op.induction_variable)
 
 
-def until_done(fetch: Callable[[], tuple[Any, Sequence[Any]]], count: int) -> Iterator[list[Any]]:
+def while_loop(fetch: Callable[[], tuple[Any, Sequence[Any]]], count: int) -> Iterator[list[Any]]:
     """Loops over the `count` Int32 values that `fetch` returns, while its first result holds."""
     types = [Int32.mlir_type] * count
-    loop = scf.WhileOp(types, [])
-    with ir.InsertionPoint(loop.before.blocks.append()):
+    op = scf.WhileOp(types, [])
+    with ir.InsertionPoint(op.before.blocks.append()):
         more, values = fetch()
         scf.ConditionOp(Boolean(more).ir_value(), [Int32(value).ir_value() for value in values])
-    body = loop.after.blocks.append(*types)
+    body = op.after.blocks.append(*types)
     with _inside(body):
         yield [Int32(argument) for argument in body.arguments]
 

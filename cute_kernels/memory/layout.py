@@ -1,11 +1,11 @@
-"""The geometry of a matrix tile in shared memory. Plain integers: no DSL import."""
+"""The layout of a matrix tile in shared memory. Plain integers: no DSL import."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd
 from typing import Any
 
-from .variant import ITEM_BYTES, Storage, Variant
+from ..variant import ITEM_BYTES, Storage, Variant
 
 ALIGNMENT = 1024  # the period of the widest swizzle
 SCALE_RUN = 8  # scales are fetched for this many stages at once: a sector of each row
@@ -13,7 +13,7 @@ _SWIZZLED_BITS = 0x70
 
 
 @dataclass(frozen=True)
-class Panel:
+class SmemLayout:
     """A rows × cols tile, laid out as TMA writes it and the tensor cores read it.
 
     The contiguous (inner) dimension is cut into strips of 32, 64 or 128 bytes. A strip holds one
@@ -76,19 +76,19 @@ class Panel:
         return base + (thread_offset ^ (constant & _SWIZZLED_BITS)) + (constant & ~_SWIZZLED_BITS)
 
 
-def operand_panels(variant: Variant) -> tuple[Panel, Panel]:
-    """One pipeline stage of a and of b."""
+def operand_layouts(variant: Variant) -> tuple[SmemLayout, SmemLayout]:
+    """The layouts of a and of b in one pipeline stage."""
     halves = variant.gated_product and variant.gate_halves and variant.mma_ctas == 1
-    depth = variant.tile_k // 2 if variant.decoding else variant.tile_k
+    b_rows = variant.tile_k // 2 if variant.mixed_input else variant.tile_k
     return (
-        Panel(variant.tile_m, variant.tile_k, variant.a),
-        Panel(depth, variant.tile_n // variant.mma_ctas, variant.b, halves),
+        SmemLayout(variant.tile_m, variant.tile_k, variant.a),
+        SmemLayout(b_rows, variant.tile_n // variant.mma_ctas, variant.b, halves),
     )
 
 
 def scale_bytes(variant: Variant) -> int:
-    """What one stage's scales take: a's, b's, and padding that staggers the stages' banks."""
-    if variant.decoding:
+    """One stage's scales: a's, b's, and padding that puts successive stages in different banks."""
+    if variant.mixed_input:
         return 4 * (variant.scale_words * variant.tile_n + 32 // SCALE_RUN)
     words = variant.tile_m + variant.tile_n // variant.cols_per_scale
     return 4 * (-(-words // 32) * 32 + 32 // SCALE_RUN) if variant.b_scales else 0

@@ -1,0 +1,1 @@
+"""Thin layers over the CuTe DSL: run-time control flow and inline PTX."""

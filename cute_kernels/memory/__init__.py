@@ -1,0 +1,1 @@
+"""Shared-memory layouts, pipelines, and the warps that load a and b."""

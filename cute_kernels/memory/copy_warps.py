@@ -1,0 +1,137 @@
+"""The copy warps: producers that load by cp.async what TMA cannot, a gathered a and scales.
+
+A line is a row of a row-major tile, or a column of a column-major one. Each warp loads consecutive
+lines of a's tile. Its lanes hold those lines' indices in a, 32 to a register, with -1 for a line
+that reads as zeros.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from cutlass import Int32, Int64, Uint32, cute
+
+from ..arguments import Arguments
+from ..dsl import ptx
+from ..dsl.control_flow import Var, clamp, if_else, loop, where
+from ..schedulers.queue import WorkTile
+from ..variant import ITEM_BYTES
+from .barriers import PipelineState, barrier_at
+from .pipeline import COPY_WARPS, MainloopPipeline
+from .scale_copies import ByteScales, FloatScales
+
+
+class _GatheredLines:
+    """One warp's lines of a's tile."""
+
+    def __init__(self, pipeline: MainloopPipeline, arguments: Arguments, warp: Any) -> None:
+        self._layout, self._index_dtype, self._arguments = (
+            pipeline.a,
+            pipeline.variant.a_idx,
+            arguments,
+        )
+        extent = arguments.params.a
+        self._inner_size, self._sources = pipeline.a.inner_outer(extent.rows, extent.cols)
+        self._lines = pipeline.a.outer // COPY_WARPS
+        self._first_line = warp * self._lines
+        items, lane = 16 // pipeline.a.item_bytes, cute.arch.lane_idx()
+        lanes_per_line = pipeline.a.inner // items
+        self._my_line = lane >> (lanes_per_line.bit_length() - 1)
+        self._my_inner = (lane & (lanes_per_line - 1)) * items
+        self._copies = range(0, self._lines, 32 // lanes_per_line) if self._index_dtype else []
+        # The copies whose source offsets are precomputed, as many as registers allow.
+        per_stage = pipeline.variant.grouping == "cu_seqlens_k" or len(self._copies) > 16
+        scaled = pipeline.variant.b_scales or pipeline.variant.mixed_input
+        self._held = self._copies[: 0 if scaled else 8 if per_stage else 16]
+
+    def fetch_indices(self, first: Any, end: Any) -> list[Any]:
+        """Loads the indices of the tile that starts at gathered line `first`, up to line `end`."""
+        arguments, indices = self._arguments, []
+        for line in range(0, self._lines, 32):
+            entry = first + self._first_line + line + cute.arch.lane_idx()
+            if self._index_dtype:
+                address = arguments.at.a_idx + arguments.params.a_idx.item * entry
+                size = ITEM_BYTES[self._index_dtype]
+                indices.append(ptx.load_global(address, size, entry < end, otherwise=-1))
+            else:
+                indices.append(where(entry < end, entry, -1))
+        return indices
+
+    def in_bounds(self, indices: list[Any]) -> list[Any]:
+        return [where((i >= 0) & (i < self._sources), Int32(i), -1) for i in indices]
+
+    def source_offsets(self, indices: list[Any]) -> Callable[[int], Any]:
+        """A function from each of this thread's copies to its line's offset, in 16-byte units."""
+        pitch = Int32(self._arguments.params.a.pitch >> 4)
+
+        def shuffled(values: list[Any], line: int) -> Any:
+            return cute.arch.shuffle_sync(values[line // 32], self._my_line + line % 32)
+
+        if not self._held:
+            return lambda line: shuffled(indices, line) * pitch
+        starts = [index * pitch for index in indices]
+        held = {line: shuffled(starts, line) for line in self._held}
+        return lambda line: held[line] if line in held else shuffled(starts, line)
+
+    def gather(self, base: Any, start_of: Callable[[int], Any], first_inner: Any) -> None:
+        layout, inner = self._layout, first_inner + self._my_inner
+        offset = layout.offset(*layout.row_col(self._my_inner, self._first_line + self._my_line))
+        origin = self._arguments.at.a + Int64(inner) * layout.item_bytes
+        size = Int32(self._inner_size)
+        targets = {i: layout.address(base, offset, *layout.row_col(0, i)) for i in self._copies}
+        # Two warps keep up with the tensor cores only if a copy takes very few instructions.
+        inside, at_the_edge = if_else(first_inner + layout.inner <= size)
+        with inside:
+            for line, target in targets.items():
+                ptx.copy_piece_async(target, origin, start_of(line))
+        with at_the_edge:
+            valid_bytes = clamp(size - inner, 0, 16 // layout.item_bytes) * layout.item_bytes
+            for line, target in targets.items():
+                start = start_of(line)
+                source = origin + (Int64(Uint32(start)) << 4)
+                ptx.copy_async(target, source, 16, where(start >= 0, valid_bytes, 0))
+
+
+def run_copy_warp(
+    pipeline: MainloopPipeline, arguments: Arguments, tiles: Iterator[WorkTile], warp: Any
+) -> None:
+    """Fills every stage of `tiles`. `warp` counts from 0 to COPY_WARPS."""
+    variant, state, lines = (
+        pipeline.variant,
+        PipelineState(pipeline.stages),
+        _GatheredLines(pipeline, arguments, warp),
+    )
+    scales = None
+    if variant.b_scales or variant.mixed_input:
+        scales = (ByteScales if variant.mixed_input else FloatScales)(pipeline, arguments, warp)
+
+    def fill(start_of: Callable[[int], Any], first_inner: Any) -> None:
+        state.wait_empty(pipeline.empty)
+        if variant.a_idx:
+            lines.gather(pipeline.base + state.index * pipeline.stage_bytes, start_of, first_inner)
+        # Each thread arrives when its own copies land. The barrier also counts TMA's bytes.
+        cute.arch.cp_async_mbarrier_arrive_noinc(barrier_at(state.barrier(pipeline.full)))
+        state.advance()
+
+    for tile in tiles:
+        row = tile.first_row + tile.m * variant.tile_m
+        if variant.grouping == "cu_seqlens_k":
+            # Every stage has its own indices. Fetching them a stage early hides their latency.
+            end = tile.first_k + tile.k_size
+            coming = [Var(i, type(i)) for i in lines.fetch_indices(tile.first_k, end)]
+            for k_tile in loop(pipeline.k_tiles(tile)):
+                start_of = lines.source_offsets(lines.in_bounds([index.get() for index in coming]))
+                following = lines.fetch_indices(tile.first_k + (k_tile + 1) * variant.tile_k, end)
+                fill(start_of, row)
+                for index, value in zip(coming, following, strict=True):
+                    index.set(value)
+        else:
+            indices = lines.in_bounds(lines.fetch_indices(row, tile.first_row + tile.rows))
+            if scales:
+                scales.begin(tile, indices)
+            start_of = lines.source_offsets(indices)
+            for k_tile in loop(pipeline.k_tiles(tile)):
+                fill(start_of, tile.first_k + k_tile * variant.tile_k)
+                if scales:
+                    scales.follow(k_tile)
+    cute.arch.cp_async_commit_group()
+    cute.arch.cp_async_wait_group(0)

@@ -1,0 +1,51 @@
+"""The mainloop's pipeline: the shared-memory stages through which a and b stream."""
+
+from typing import Any
+
+from cutlass import cute
+
+from ..schedulers.queue import WorkTile
+from ..variant import Variant
+from .barriers import BARRIER_BYTES, PipelineState, arrive, init_barriers
+from .layout import SCALE_RUN, operand_layouts, scale_bytes
+
+COPY_WARPS = 2
+
+
+class MainloopPipeline:
+    """A stage is a's tile, then b's. Scales have a longer ring of their own, after the stages."""
+
+    def __init__(self, variant: Variant, count: int, base: Any, barriers: Any) -> None:
+        self.variant = variant
+        self.stages = count
+        self.a, self.b = operand_layouts(variant)
+        self.stage_bytes = self.a.bytes + self.b.bytes
+        self.scale_stages = count + SCALE_RUN
+        self.base = base
+        self.full = barriers
+        self.empty = barriers + count * BARRIER_BYTES
+
+    def init(self, consumer_warps: int) -> None:
+        copiers = 32 * COPY_WARPS if self.variant.uses_copy_warps else 0
+        init_barriers(self.full, self.stages, 1 + copiers)
+        # A multicast overwrites the peers' stages too, so their consumers must also be done.
+        init_barriers(self.empty, self.stages, consumer_warps * self.variant.cluster_size)
+
+    def scales(self, stage: Any) -> tuple[Any, Any]:
+        """The addresses of a scale stage's scales: a's, which are one for each row, and b's."""
+        first = self.base + self.stages * self.stage_bytes + stage * scale_bytes(self.variant)
+        return first, first + (0 if self.variant.mixed_input else 4 * self.variant.tile_m)
+
+    def k_tiles(self, tile: WorkTile) -> Any:
+        """The number of K tiles, and so of stages, in a work tile."""
+        return (tile.k_size + (self.variant.tile_k - 1)) >> (self.variant.tile_k.bit_length() - 1)
+
+    def wait_full(self, state: PipelineState) -> None:
+        """The consumer's wait, before it multiplies a stage."""
+        state.wait_full(self.full)
+        if self.variant.a_idx:  # cp.async writes in the generic proxy; MMAs read in the async one
+            cute.arch.fence_view_async_shared()
+
+    def release(self, stage: Any) -> None:
+        """Called by each consumer warp once it has read a stage."""
+        arrive(self.empty + stage * BARRIER_BYTES, self.variant.cluster_size)

@@ -1,16 +1,15 @@
-"""Compiles a kernel together with the host code that encodes its descriptors and launches it.
+"""Compiles a kernel together with the host code that encodes its descriptors and launches it."""
 
-The compiled function takes ``(a, b, out, the other Addresses, alpha, beta, Geometry, stream)`` as
-plain numbers, so that a call converts no tensor. Everything but the `Variant` is symbolic.
-"""
-
+from inspect import Parameter, Signature
 from typing import Any, TypeAlias
 
+import tvm_ffi
 from cutlass import Float32, GridConstant, Int32, Int64, cute
 from cutlass.experimental.cuda import TensorMap
 
-from .arguments import LEADING, Addresses, Arguments, Extent, Params, ScaleStrides, Strides
 from .memory.tma import TmaOperands
+from .operands import Operands, Strides
+from .params import Fixed, Params, derive, extent
 from .schedulers.maps import FastDivisor
 from .sm90.kernel import Sm90Kernel
 from .sm100.kernel import Sm100Kernel
@@ -20,58 +19,64 @@ from .variant import Variant
 _Map: TypeAlias = GridConstant[TensorMap]
 
 
-def _symbolic(example: Any, dtype: Any = Int32) -> Any:
-    """A tuple like `example`, with a typed placeholder for each number."""
-    if not isinstance(example, tuple):
-        return dtype(0)
-    if isinstance(example, Extent | Strides | ScaleStrides | FastDivisor | Addresses):
-        dtype = Int64
-    return type(example)(*(_symbolic(item, dtype) for item in example))
+def _padded(fixed: Fixed) -> Fixed:
+    return fixed._replace(strides=Operands(*(each or Strides() for each in fixed.strides)))
+
+
+def convert(fixed: Fixed) -> Any:
+    """The `fixed` argument of a compiled function. It suits a variant with or without alpha."""
+    return tvm_ffi.convert(_cast(_padded(fixed), int, int))
+
+
+def _cast(values: Any, narrow: Any = Int32, wide: Any = Int64) -> Any:
+    """Casts every integer in nested tuples. Addresses, strides and fast divisors are `wide`."""
+    if values is None or isinstance(values, Float32):
+        return values
+    if not isinstance(values, tuple):
+        return narrow(values)
+    narrow = wide if isinstance(values, Operands | FastDivisor) else narrow
+    return type(values)(*(_cast(value, narrow, wide) for value in values))
 
 
 def compile_kernel(variant: Variant, arch: str, options: str = "") -> Any:
-    """Needs no GPU. Not thread-safe."""
-    kernel: Any = (Sm90Kernel if arch == "sm_90a" else Sm100Kernel)(variant)
-    tma_copies = kernel.tma_copies
+    """Returns ``f(*addresses, alpha, beta, m, k, source_rows, fixed, stream)``.
 
-    def run(arguments: Any, *maps: Any) -> None:
+    There is an address for each of ``variant.operands.present()``. m and k must be positive, and
+    `source_rows` is ignored without a_idx. `fixed` comes from `convert`, and the rest are plain
+    numbers, so a call converts nothing. Compiling needs no GPU, and is not thread-safe.
+    """
+    kernel: Any = (Sm90Kernel if arch == "sm_90a" else Sm100Kernel)(variant)
+    copies, names = kernel.tma_copies, variant.operands.present()
+
+    def run(params: Params, *maps: Any) -> None:
         pointers = [Int64(descriptor.get_ptr().toint()) for descriptor in maps]
-        used = (copy and pointer for copy, pointer in zip(tma_copies, pointers, strict=False))
-        kernel.run(arguments, TmaOperands(*used), *pointers[len(tma_copies) :])
+        used = (copy and pointer for copy, pointer in zip(copies, pointers, strict=False))
+        kernel.run(params, TmaOperands(*used), *pointers[len(copies) :])
 
     @cute.kernel(preprocess=False)
-    def hybrid_gemm(arguments: Any, a: _Map, b: _Map, out: _Map, c: _Map, postact: _Map) -> None:
-        run(arguments, a, b, out, c, postact)
+    def hybrid_gemm(params: Any, a: _Map, b: _Map, out: _Map, c: _Map, postact: _Map) -> None:
+        run(params, a, b, out, c, postact)
 
     @cute.kernel(preprocess=False)
     def hybrid_block_scaled_gemm(
-        arguments: Any, a: _Map, b: _Map, out: _Map, c: _Map, postact: _Map, sa: _Map, sb: _Map
+        params: Any, a: _Map, b: _Map, out: _Map, c: _Map, postact: _Map, sa: _Map, sb: _Map
     ) -> None:
-        run(arguments, a, b, out, c, postact, sa, sb)
+        run(params, a, b, out, c, postact, sa, sb)
 
-    @cute.jit(preprocess=False)
-    def launch(
-        a: Int64,
-        b: Int64,
-        out: Int64,
-        others: Any,
-        alpha: Float32,
-        beta: Float32,
-        params: Any,
-        stream: Any,
-    ) -> None:
-        at = Addresses(a, b, out, *others)
+    def launch(*arguments: Any) -> None:
+        *addresses, alpha, beta, m, k, source_rows, fixed, stream = arguments
+        operands = Operands(**dict(zip(names, addresses, strict=True)))
+        params = derive(variant, operands, alpha, beta, m, k, source_rows, fixed)
         maps = [
-            copy and copy.describe(getattr(at, name), getattr(params, name))
-            for name, copy in tma_copies._asdict().items()
+            copy and copy.describe(getattr(operands, name), extent(variant, params, name))
+            for name, copy in copies._asdict().items()
         ]
         # An absent matrix borrows b's descriptor, which nothing then reads.
         maps = [maps[1] if descriptor is None else descriptor for descriptor in maps]
-        entry = hybrid_gemm
-        if variant.block_scales:
-            entry, maps = hybrid_block_scaled_gemm, maps + describe_scales(variant, at, params)
-        entry(Arguments(at, alpha, beta, params), *maps).launch(
-            grid=[params.clusters * variant.cluster_size, 1, 1],
+        scale_maps = describe_scales(variant, params) if variant.block_scales else []
+        entry = hybrid_block_scaled_gemm if scale_maps else hybrid_gemm
+        entry(_cast(params), *maps, *scale_maps).launch(
+            grid=[Int32(params.clusters) * variant.cluster_size, 1, 1],
             block=[kernel.threads, 1, 1],
             cluster=[variant.cluster_size, 1, 1] if variant.cluster_size > 1 else None,
             smem=kernel.shared_memory,
@@ -79,17 +84,21 @@ def compile_kernel(variant: Variant, arch: str, options: str = "") -> Any:
             min_blocks_per_mp=kernel.ctas_per_sm,
             # Left to itself, the DSL would ask a GPU, and there may be none.
             preferred_smem_carveout=100 if kernel.ctas_per_sm > 1 else None,
-            use_pdl=params.dependent,
+            use_pdl=Int32(fixed.dependent),
         )
 
-    addresses = _symbolic(Addresses())
+    # The host's arithmetic is in 64 bits. These values give the arguments their types, no more.
+    symbols = {
+        **{f"{name}_address": Int64(0) for name in names},
+        **{name: Float32(0) for name in ("alpha", "beta")},
+        **{name: Int64(0) for name in ("m", "k", "source_rows")},
+        "fixed": _cast(_padded(Fixed(0, 0, Operands())), Int64),
+        "stream": cute.runtime.make_fake_stream(),
+    }
+    parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in symbols]
+    launch.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     return cute.compile(
-        launch,
-        *addresses[:LEADING],
-        addresses[LEADING:],
-        Float32(0),
-        Float32(0),
-        _symbolic(Params()),
-        cute.runtime.make_fake_stream(),
+        cute.jit(preprocess=False)(launch),
+        *symbols.values(),
         options=f"--enable-tvm-ffi --gpu-arch {arch} {options}",
     )

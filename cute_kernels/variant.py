@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any, Literal, NamedTuple, Protocol
 
+from .operands import Operands, Storage
+
 FP8 = "float8_e4m3fn"
 FP8_E5M2 = "float8_e5m2"
 FP4_PAIR = "float4_e2m1fn_x2"  # a kernel counts K in these bytes
@@ -26,13 +28,6 @@ class Activation(Protocol):
     def bound(self, maths: Mapping[str, Any]) -> Callable[..., Any]: ...
 
 
-class Storage(NamedTuple):
-    """A matrix's element type and major order."""
-
-    dtype: str
-    row_major: bool
-
-
 class BlockScales(NamedTuple):
     """The one-byte scales of both operands, which Blackwell's tensor cores apply themselves."""
 
@@ -50,11 +45,9 @@ class MixedInput(NamedTuple):
 
 @dataclass(frozen=True)
 class Variant:
-    """One kernel. A tensor's field is None where the kernel lacks it; vectors give a dtype."""
+    """One kernel."""
 
-    a: Storage
-    b: Storage
-    out: Storage | None
+    operands: Operands  # of `Storage`
     activation: Activation
     tile_m: int = 0
     tile_n: int = 0
@@ -68,14 +61,6 @@ class Variant:
     gate_interleave: int | None = None
     symmetric: bool = False
     split_k: bool = False  # out holds one partial product per slice of K and group
-    c: Storage | None = None
-    postact: Storage | None = None
-    bias: str | None = None
-    row_scale: str | None = None
-    a_idx: str | None = None
-    scaled: bool = False  # without it, alpha and beta are 1
-    amax: bool = False
-    signals: bool = False
     # With FP8 operands: b has a scale per 128 columns, per column, or per column for all of K.
     b_scales: Literal["block", "column", "fixed"] | None = None
     block_scales: BlockScales | None = None
@@ -86,6 +71,20 @@ class Variant:
     @property
     def cluster_size(self) -> int:
         return self.cluster_m * self.cluster_n
+
+    @property
+    def cluster_rows(self) -> int:
+        """The height of a cluster's tile."""
+        return self.tile_m * self.cluster_m
+
+    @property
+    def scaled(self) -> bool:
+        """Whether the kernel applies alpha and beta. Without them, both are 1."""
+        return self.operands.alpha is not None
+
+    def with_alpha_beta(self) -> "Variant":
+        scalar = Storage("float32")
+        return replace(self, operands=self.operands._replace(alpha=scalar, beta=scalar))
 
     @property
     def ragged_rows(self) -> bool:
@@ -116,7 +115,7 @@ class Variant:
     @property
     def uses_copy_warps(self) -> bool:
         """Whether some loads go by cp.async: a gathered a, or scales."""
-        return bool(self.a_idx or self.b_scales or self.mixed_input)
+        return bool(self.operands.a_idx or self.b_scales or self.mixed_input)
 
     @property
     def scale_words(self) -> int:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ..arguments import Arguments
 from ..dsl import ptx
 from ..dsl.control_flow import when
 from ..memory.columns import product_column
+from ..params import Params
 from ..schedulers.queue import WorkTile
 from .buffers import EpilogueBuffers
 from .part import EpilogueWarps, product_spans
@@ -13,17 +13,17 @@ from .vectors import load_item
 
 
 def fetch(
-    buffers: EpilogueBuffers, warps: EpilogueWarps, arguments: Arguments, tile: WorkTile
+    buffers: EpilogueBuffers, warps: EpilogueWarps, params: Params, tile: WorkTile
 ) -> list[Any]:
     """Loads the bias of accumulator columns thread, thread + threads, and so on."""
     variant = buffers.variant
-    if not variant.bias:
+    if not variant.operands.bias:
         return []
-    strides, values = arguments.params.bias, []
+    strides, values = params.strides.bias, []
     for first in range(0, variant.tile_n, buffers.threads):
-        column, exists = product_column(variant, arguments.params.n, tile.n, warps.thread + first)
-        address = arguments.at.bias + strides.group * tile.group + strides.item * column
-        values.append(load_item(address, variant.bias, exists))
+        column, exists = product_column(variant, params.n, tile.n, warps.thread + first)
+        address = params.addresses.bias + strides.group * tile.group + strides.col * column
+        values.append(load_item(address, variant.operands.bias.dtype, exists))
     return values
 
 

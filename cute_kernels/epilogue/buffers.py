@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ..memory.layout import ALIGNMENT, SmemLayout
-from ..variant import Storage, Variant
+from ..operands import Storage
+from ..variant import Variant
 
 WARPGROUP_THREADS = 128
 
@@ -40,19 +41,23 @@ class EpilogueBuffers:
 
     @cached_property
     def c(self) -> SmemLayout | None:
-        return self._preact_layout(self.variant.c)
+        return self._preact_layout(self.variant.operands.c)
 
     @cached_property
     def out(self) -> SmemLayout | None:
-        return self._preact_layout(self.variant.out)
+        return self._preact_layout(self.variant.operands.out)
 
     @cached_property
     def second(self) -> SmemLayout | None:
         """A store stage's second buffer: postact, or the transpose of a symmetric result."""
         variant = self.variant
-        if variant.symmetric and variant.out:
-            return SmemLayout(self.rows, self.cols, Storage(variant.out.dtype, row_major=False))
-        return variant.postact and SmemLayout(self.rows, self.cols, variant.postact)
+        if variant.symmetric and variant.operands.out:
+            return SmemLayout(
+                self.rows, self.cols, Storage(variant.operands.out.dtype, row_major=False)
+            )
+        return variant.operands.postact and SmemLayout(
+            self.rows, self.cols, variant.operands.postact
+        )
 
     @cached_property
     def load_bytes(self) -> int:
@@ -73,4 +78,4 @@ class EpilogueBuffers:
 
     @cached_property
     def bias_bytes(self) -> int:
-        return 4 * self.variant.tile_n if self.variant.bias else 0
+        return 4 * self.variant.tile_n if self.variant.operands.bias else 0

@@ -11,11 +11,11 @@ from typing import Any
 
 from cutlass import Float32, Int64, cute
 
-from ..arguments import Arguments
 from ..dsl import ptx
 from ..dsl.control_flow import Var, when, where
 from ..memory.columns import product_column
 from ..memory.tma import Coord, TmaOperands
+from ..params import Params
 from ..schedulers.queue import WorkTile
 from . import bias, vectors
 from .buffers import EpilogueBuffers
@@ -42,11 +42,11 @@ class Epilogue:
         self,
         buffers: EpilogueBuffers,
         warps: EpilogueWarps,
-        arguments: Arguments,
+        params: Params,
         descriptors: TmaOperands,
     ) -> None:
         self._buffers, self._variant, self._warps = buffers, buffers.variant, warps
-        self._arguments, self._descriptors = arguments, descriptors
+        self._params, self._descriptors = params, descriptors
         self._out, self._c, self._postact = epilogue_copies(buffers)
         self._gates = Gates(buffers, warps.fragments)
         self._activation = self._variant.activation.bound(MATHS)
@@ -62,17 +62,17 @@ class Epilogue:
 
     def begin(self, tile: WorkTile, row_in_tile: Any) -> TilePart:
         """Starts every load that the part needs. Call it before the mainloop."""
-        variant, arguments = self._variant, self._arguments
-        at, params = arguments.at, arguments.params
+        variant, params = self._variant, self._params
+        at, strides = params.addresses, params.strides
         row = tile.m * variant.tile_m + row_in_tile
         _, has_columns = product_column(variant, params.n, tile.n, 0)
         rows = where(has_columns, tile.rows - row, 0)
         alpha = beta = None
         if variant.scaled:
-            alpha = vectors.load_scalar(at.alpha, params.alpha.group, tile.group, arguments.alpha)
-            beta = vectors.load_scalar(at.beta, params.beta.group, tile.group, arguments.beta)
+            alpha = vectors.load_scalar(at.alpha, strides.alpha.group, tile.group, params.alpha)
+            beta = vectors.load_scalar(at.beta, strides.beta.group, tile.group, params.beta)
         row_scales = self._load_row_scales(tile, row, rows)
-        biases = bias.fetch(self._buffers, self._warps, arguments, tile)
+        biases = bias.fetch(self._buffers, self._warps, params, tile)
         part = TilePart(
             self._buffers, tile, row, rows, has_columns, alpha, beta, row_scales, biases
         )
@@ -81,8 +81,8 @@ class Epilogue:
         return part
 
     def finish(self, part: TilePart, accumulator: ReadAccumulator) -> None:
-        variant, warps, arguments = self._variant, self._warps, self._arguments
-        if variant.bias:
+        variant, warps, params = self._variant, self._warps, self._params
+        if variant.operands.bias:
             bias.share(self._buffers, warps, part.bias)
         largest = Var(0.0, Float32)
         for block in range(warps.blocks):
@@ -90,13 +90,13 @@ class Epilogue:
                 self._finish_block(part, block, accumulator, largest)
         if self.deferred:
             self.deferred.open(part)
-        measured = variant.out if self._backward else variant.postact
-        if variant.amax and measured:
-            address = arguments.at.amax + arguments.params.amax.group * part.tile.group
+        measured = variant.operands.out if self._backward else variant.operands.postact
+        if variant.operands.amax and measured:
+            address = params.addresses.amax + params.strides.amax.group * part.tile.group
             vectors.atomic_amax(address, largest.get(), measured.dtype)
-        if variant.signals:
+        if variant.operands.signals:
             with warps.pipeline.leader():
-                vectors.signal(variant, arguments, part.tile, warps.per_tile)
+                vectors.signal(variant, params, part.tile, warps.per_tile)
 
     def _finish_block(
         self, part: TilePart, block: int, accumulator: ReadAccumulator, largest: Var
@@ -119,29 +119,29 @@ class Epilogue:
             else:
                 out, postact = self._act(part, product, c, scales, col)
             result = out if self._backward else postact
-            if variant.amax:
+            if variant.operands.amax:
                 for (row, _), value in result.items():
                     magnitudes[row] = vectors.max_abs(magnitudes[row], value)
             if variant.quantize_to:
-                result.update(quantize(self._warps, self._arguments, part, block, col, result))
+                result.update(quantize(self._warps, self._params, part, block, col, result))
             self._emit(part, block, col, out, postact)
             # A lone warp has no branch between subtiles to stop ptxas from interleaving them.
-            if self._backward and variant.row_scale and self._buffers.threads == 32:
+            if self._backward and variant.operands.row_scale and self._buffers.threads == 32:
                 for total in row_sums.values():
                     ptx.force_evaluation(total)
             self._load_c(part, self._subtiles.index((block, col)) + self._buffers.load_stages)
         for row in self._rows:
             offset = first + row + self._warps.fragments.origin.row
-            if variant.amax:
+            if variant.operands.amax:
                 magnitude = where(offset < part.rows, magnitudes[row], 0.0, Float32)
                 largest.set(vectors.max_abs(largest.get(), magnitude))
-            if self._backward and variant.row_scale:
+            if self._backward and variant.operands.row_scale:
                 self._store_row_sum(part, offset, row_sums[row])
 
     def _act(
         self, part: TilePart, product: Values, c: Values, scales: ByRow, col: int
     ) -> tuple[Values, Values]:
-        biases = bias.read(self._buffers, self._warps, col) if self._variant.bias else {}
+        biases = bias.read(self._buffers, self._warps, col) if self._variant.operands.bias else {}
         preact, postact = {}, {}
         for cell, value in product.items():
             value = _scaled(value, part.alpha)
@@ -172,25 +172,31 @@ class Epilogue:
         return dpreact, postact
 
     def _load_row_scales(self, tile: WorkTile, row: Any, rows: Any) -> ByRow:
-        dtype, strides, scales = self._variant.row_scale, self._arguments.params.row_scale, {}
-        if dtype:
-            base = self._arguments.at.row_scale + strides.group * tile.group
+        storage, strides, scales = (
+            self._variant.operands.row_scale,
+            self._params.strides.row_scale,
+            {},
+        )
+        if storage:
+            base = self._params.addresses.row_scale + strides.group * tile.group
             for block in range(self._warps.blocks):
                 for offset in (block * self._buffers.row_step + r for r in self._rows):
                     mine = offset + self._warps.fragments.origin.row
-                    address = base + strides.item * (tile.first_row + row + mine)
-                    scales[offset] = vectors.load_item(address, dtype, mine < rows)
+                    address = base + strides.row * (tile.first_row + row + mine)
+                    scales[offset] = vectors.load_item(address, storage.dtype, mine < rows)
         return scales
 
     def _store_row_sum(self, part: TilePart, offset: Any, share: Any) -> None:
-        params, lanes = self._arguments.params, self._warps.fragments.row_lanes
+        params, lanes = self._params, self._warps.fragments.row_lanes
         total = vectors.reduce_lanes(add, share, lanes)
         matrix = Int64(part.tile.n)
         if self._variant.grouping != "cu_seqlens_m":
             matrix = matrix * params.groups + part.tile.group
         index = matrix * params.m + (part.tile.first_row + part.row + offset)
         with when((offset < part.rows) & ((cute.arch.lane_idx() & (lanes - 1)) == 0)):
-            ptx.store_global(self._arguments.at.drow_partials + 4 * index, ptx.as_word(total), 4)
+            ptx.store_global(
+                self._params.addresses.drow_partials + 4 * index, ptx.as_word(total), 4
+            )
         cute.arch.sync_warp()
 
     def _load_c(self, part: TilePart, subtile: int) -> None:

@@ -24,7 +24,9 @@ def epilogue_copies(
     return (
         TmaCopy(buffers.out, ragged) if buffers.out else None,
         TmaCopy(buffers.c) if buffers.c else None,
-        TmaCopy(buffers.second, ragged) if buffers.second and buffers.variant.postact else None,
+        TmaCopy(buffers.second, ragged)
+        if buffers.second and buffers.variant.operands.postact
+        else None,
     )
 
 

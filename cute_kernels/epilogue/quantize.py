@@ -6,9 +6,9 @@ from typing import Any
 
 from cutlass import Float32, cute
 
-from ..arguments import Arguments
 from ..dsl import ptx
 from ..dsl.control_flow import when, where
+from ..params import Params
 from ..variant import QUANTIZED_BLOCKS
 from .fragment import Cell, Values
 from .part import EpilogueWarps, TilePart, in_preact
@@ -33,12 +33,12 @@ def _e8m0_scale(amax: Any) -> tuple[Any, Any]:
 
 
 def quantize(
-    warps: EpilogueWarps, arguments: Arguments, part: TilePart, block: int, col: int, values: Values
+    warps: EpilogueWarps, params: Params, part: TilePart, block: int, col: int, values: Values
 ) -> Values:
     """Stores the scales of a subtile's blocks, and returns its values divided by them."""
-    buffers, variant, params = part.buffers, part.buffers.variant, arguments.params
+    buffers, variant = part.buffers, part.buffers.variant
     assert variant.quantize_to
-    width, strides = QUANTIZED_BLOCKS[variant.quantize_to], params.out_scales
+    width, strides = QUANTIZED_BLOCKS[variant.quantize_to], params.strides.out_scales
     choose, size = (_e8m0_scale, 1) if variant.quantize_to == "mxfp8" else (_fp32_scale, 4)
     preact = variant.epilogue == "dact"
     halves = preact and variant.gate_halves
@@ -60,8 +60,8 @@ def quantize(
         half, c = divmod(c, buffers.cols) if halves else (0, c)
         row, first = coord.row + warps.fragments.origin.row + r, coord.col + c
         index = (first + half * cols) >> (width.bit_length() - 1)
-        offset = strides.group * coord.group + strides.line * row + strides.block * index
+        offset = strides.group * coord.group + strides.row * row + strides.col * index
         with when((row < coord.end) & (first < cols) & ((cute.arch.lane_idx() & (lanes - 1)) == 0)):
-            ptx.store_global(arguments.at.out_scales + offset, scale, size)
+            ptx.store_global(params.addresses.out_scales + offset, scale, size)
         cute.arch.sync_warp()
     return scaled

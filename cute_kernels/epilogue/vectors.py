@@ -5,9 +5,9 @@ from typing import Any
 
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
-from ..arguments import Arguments
 from ..dsl import ptx
 from ..dsl.control_flow import elect_one, when
+from ..params import Params
 from ..schedulers import table
 from ..schedulers.queue import WorkTile
 from ..variant import FP8, ITEM_BYTES, Variant
@@ -44,19 +44,16 @@ def atomic_amax(address: Any, magnitude: Any, dtype: str) -> None:
         ptx.asm("red.relaxed.gpu.global.max.s32 [$0], $1;", Int64(address), Int32(bits))
 
 
-def signal(variant: Variant, arguments: Arguments, tile: WorkTile, warp_sets: int) -> None:
+def signal(variant: Variant, params: Params, tile: WorkTile, warp_sets: int) -> None:
     """Counts one part of a tile as done, and signals the group after its last part.
 
     Called by the thread that issued the part's stores.
     """
-    params = arguments.params
-    cluster_rows = variant.tile_m * variant.cluster_m
-    blocks = (tile.rows + cluster_rows - 1) // cluster_rows
+    blocks = (tile.rows + variant.cluster_rows - 1) // variant.cluster_rows
     parts = blocks * Int32(params.grid.tiles_n.value) * (variant.cluster_size * warp_sets)
     # The stores must be written, not merely read, and be ordered before the release below.
     cute.arch.cp_async_bulk_wait_group(0)
     cute.arch.fence_proxy("async.global")
-    done = table.pointer(arguments, table.DONE, tile.slot)
-    with when(cute.arch.atomic_add(done, Int32(1), sem="acq_rel", scope="gpu") == parts - 1):
-        address = arguments.at.signals + params.signals.item * tile.group
+    with when(table.finish_part(params, tile.slot, parts)):
+        address = params.addresses.signals + params.strides.signals.group * tile.group
         ptx.asm("red.release.gpu.global.add.u32 [$0], $1;", address, params.signal_total)

@@ -10,9 +10,9 @@ from typing import Any
 
 from cutlass import Int32, Int64, Uint32, cute
 
-from ..arguments import Arguments
 from ..dsl import ptx
 from ..dsl.control_flow import Var, clamp, if_else, loop, where
+from ..params import Params, extent
 from ..schedulers.queue import WorkTile
 from ..variant import ITEM_BYTES
 from .barriers import PipelineState, barrier_at
@@ -23,21 +23,19 @@ from .scale_copies import ByteScales, FloatScales
 class _GatheredLines:
     """One warp's lines of a's tile."""
 
-    def __init__(self, pipeline: MainloopPipeline, arguments: Arguments, warp: Any) -> None:
-        self._layout, self._index_dtype, self._arguments = (
-            pipeline.a,
-            pipeline.variant.a_idx,
-            arguments,
-        )
-        extent = arguments.params.a
-        self._inner_size, self._sources = pipeline.a.inner_outer(extent.rows, extent.cols)
+    def __init__(self, pipeline: MainloopPipeline, params: Params, warp: Any) -> None:
+        self._layout, self._params = pipeline.a, params
+        self._a_idx = pipeline.variant.operands.a_idx
+        a = extent(pipeline.variant, params, "a")
+        self._inner_size, self._sources = pipeline.a.inner_outer(a.rows, a.cols)
+        self._pitch = a.pitch
         self._lines = pipeline.a.outer // COPY_WARPS
         self._first_line = warp * self._lines
         items, lane = 16 // pipeline.a.item_bytes, cute.arch.lane_idx()
         lanes_per_line = pipeline.a.inner // items
         self._my_line = lane >> (lanes_per_line.bit_length() - 1)
         self._my_inner = (lane & (lanes_per_line - 1)) * items
-        self._copies = range(0, self._lines, 32 // lanes_per_line) if self._index_dtype else []
+        self._copies = range(0, self._lines, 32 // lanes_per_line) if self._a_idx else []
         # The copies whose source offsets are precomputed, as many as registers allow.
         per_stage = pipeline.variant.grouping == "cu_seqlens_k" or len(self._copies) > 16
         scaled = pipeline.variant.b_scales or pipeline.variant.mixed_input
@@ -45,12 +43,12 @@ class _GatheredLines:
 
     def fetch_indices(self, first: Any, end: Any) -> list[Any]:
         """Loads the indices of the tile that starts at gathered line `first`, up to line `end`."""
-        arguments, indices = self._arguments, []
+        params, indices = self._params, []
         for line in range(0, self._lines, 32):
             entry = first + self._first_line + line + cute.arch.lane_idx()
-            if self._index_dtype:
-                address = arguments.at.a_idx + arguments.params.a_idx.item * entry
-                size = ITEM_BYTES[self._index_dtype]
+            if self._a_idx:
+                address = params.addresses.a_idx + params.strides.a_idx.row * entry
+                size = ITEM_BYTES[self._a_idx.dtype]
                 indices.append(ptx.load_global(address, size, entry < end, otherwise=-1))
             else:
                 indices.append(where(entry < end, entry, -1))
@@ -61,7 +59,7 @@ class _GatheredLines:
 
     def source_offsets(self, indices: list[Any]) -> Callable[[int], Any]:
         """A function from each of this thread's copies to its line's offset, in 16-byte units."""
-        pitch = Int32(self._arguments.params.a.pitch >> 4)
+        pitch = Int32(self._pitch >> 4)
 
         def shuffled(values: list[Any], line: int) -> Any:
             return cute.arch.shuffle_sync(values[line // 32], self._my_line + line % 32)
@@ -75,7 +73,7 @@ class _GatheredLines:
     def gather(self, base: Any, start_of: Callable[[int], Any], first_inner: Any) -> None:
         layout, inner = self._layout, first_inner + self._my_inner
         offset = layout.offset(*layout.row_col(self._my_inner, self._first_line + self._my_line))
-        origin = self._arguments.at.a + Int64(inner) * layout.item_bytes
+        origin = self._params.addresses.a + Int64(inner) * layout.item_bytes
         size = Int32(self._inner_size)
         targets = {i: layout.address(base, offset, *layout.row_col(0, i)) for i in self._copies}
         # Two warps keep up with the tensor cores only if a copy takes very few instructions.
@@ -92,21 +90,21 @@ class _GatheredLines:
 
 
 def run_copy_warp(
-    pipeline: MainloopPipeline, arguments: Arguments, tiles: Iterator[WorkTile], warp: Any
+    pipeline: MainloopPipeline, params: Params, tiles: Iterator[WorkTile], warp: Any
 ) -> None:
     """Fills every stage of `tiles`. `warp` counts from 0 to COPY_WARPS."""
     variant, state, lines = (
         pipeline.variant,
         PipelineState(pipeline.stages),
-        _GatheredLines(pipeline, arguments, warp),
+        _GatheredLines(pipeline, params, warp),
     )
     scales = None
     if variant.b_scales or variant.mixed_input:
-        scales = (ByteScales if variant.mixed_input else FloatScales)(pipeline, arguments, warp)
+        scales = (ByteScales if variant.mixed_input else FloatScales)(pipeline, params, warp)
 
     def fill(start_of: Callable[[int], Any], first_inner: Any) -> None:
         state.wait_empty(pipeline.empty)
-        if variant.a_idx:
+        if variant.operands.a_idx:
             lines.gather(pipeline.base + state.index * pipeline.stage_bytes, start_of, first_inner)
         # Each thread arrives when its own copies land. The barrier also counts TMA's bytes.
         cute.arch.cp_async_mbarrier_arrive_noinc(barrier_at(state.barrier(pipeline.full)))

@@ -5,7 +5,8 @@ from functools import cached_property
 from math import gcd
 from typing import Any
 
-from ..variant import ITEM_BYTES, Storage, Variant
+from ..operands import Storage
+from ..variant import ITEM_BYTES, Variant
 
 ALIGNMENT = 1024  # the period of the widest swizzle
 SCALE_RUN = 8  # scales are fetched for this many stages at once: a sector of each row
@@ -81,8 +82,8 @@ def operand_layouts(variant: Variant) -> tuple[SmemLayout, SmemLayout]:
     halves = variant.gated_product and variant.gate_halves and variant.mma_ctas == 1
     b_rows = variant.tile_k // 2 if variant.mixed_input else variant.tile_k
     return (
-        SmemLayout(variant.tile_m, variant.tile_k, variant.a),
-        SmemLayout(b_rows, variant.tile_n // variant.mma_ctas, variant.b, halves),
+        SmemLayout(variant.tile_m, variant.tile_k, variant.operands.a),
+        SmemLayout(b_rows, variant.tile_n // variant.mma_ctas, variant.operands.b, halves),
     )
 
 

@@ -43,7 +43,9 @@ class MainloopPipeline:
     def wait_full(self, state: PipelineState) -> None:
         """The consumer's wait, before it multiplies a stage."""
         state.wait_full(self.full)
-        if self.variant.a_idx:  # cp.async writes in the generic proxy; MMAs read in the async one
+        if (
+            self.variant.operands.a_idx
+        ):  # cp.async writes in the generic proxy; MMAs read in the async one
             cute.arch.fence_view_async_shared()
 
     def release(self, stage: Any) -> None:

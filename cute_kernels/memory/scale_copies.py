@@ -11,9 +11,9 @@ from typing import Any
 
 from cutlass import Int32, Uint32, cute
 
-from ..arguments import Arguments
 from ..dsl import ptx
 from ..dsl.control_flow import clamp, loop, when, where
+from ..params import Params
 from ..schedulers.queue import WorkTile
 from ..variant import SCALE_K
 from .barriers import PipelineState
@@ -27,8 +27,8 @@ _LINES = 32 // SCALE_RUN  # the rows or columns that one instruction serves
 class _Scales(ABC):
     """Columns that do not exist get the scales of one that does."""
 
-    def __init__(self, pipeline: MainloopPipeline, arguments: Arguments, warp: Any) -> None:
-        self._pipeline, self._arguments, self._warp = pipeline, arguments, warp
+    def __init__(self, pipeline: MainloopPipeline, params: Params, warp: Any) -> None:
+        self._pipeline, self._params, self._warp = pipeline, params, warp
         self._state = PipelineState(pipeline.scale_stages)
 
     def begin(self, tile: WorkTile, rows: list[Any]) -> None:
@@ -64,28 +64,28 @@ class FloatScales(_Scales):
 
     def _copy(self, k_tile: Any, line: Any, stage: Any, in_tile: Any) -> None:
         variant, tile = self._pipeline.variant, self._tile
-        at, params = self._arguments.at, self._arguments.params
-        of_a, of_b = params.a_scales, params.b_scales
+        at, params = self._params.addresses, self._params
+        of_a, of_b = params.strides.a_scales, params.strides.b_scales
         for_a, for_b = self._pipeline.scales(stage)
         k_tile = Uint32((tile.first_k >> (SCALE_K.bit_length() - 1)) + k_tile)
 
-        origin = at.a_scales + of_a.group * Uint32(tile.group) + of_a.block * k_tile
+        origin = at.a_scales + of_a.group * Uint32(tile.group) + of_a.col * k_tile
         for_a = for_a + 4 * (self._warp * (variant.tile_m // COPY_WARPS) + line)
         for i, rows in enumerate(self._rows):
-            rows = rows >> Int32(of_a.shift)
+            rows = rows >> params.a_scale_shift
             for half in loop(2):
                 for first in (16 * half + j for j in range(0, 16, _LINES)):
                     row = cute.arch.shuffle_sync(rows, first + line)
                     to, size = for_a + 4 * (32 * i + first), where(row >= 0, 4, 0)
-                    ptx.copy_async(to, origin + of_a.line * Uint32(row), 4, size, in_tile)
+                    ptx.copy_async(to, origin + of_a.row * Uint32(row), 4, size, in_tile)
 
-        origin = at.b_scales + of_b.group * Uint32(tile.group) + of_b.block * k_tile
+        origin = at.b_scales + of_b.group * Uint32(tile.group) + of_b.row * k_tile
         entries = variant.tile_n // variant.cols_per_scale
         # K is never negative. ptxas would unroll a loop of known length, and spill.
         for i in loop(-(-entries // (_LINES * COPY_WARPS)) + (params.k >> 31)):
             entry = (i * COPY_WARPS + self._warp) * _LINES + line
             column = nearest_column(variant, params.n, tile.n, entry * variant.cols_per_scale)
-            source = origin + of_b.line * Uint32(column >> Int32(of_b.shift))
+            source = origin + of_b.col * Uint32(column >> params.b_scale_shift)
             ptx.copy_async(for_b + 4 * entry, source, 4, 4, in_tile & (entry < entries))
 
 
@@ -96,17 +96,19 @@ class ByteScales(_Scales):
     """
 
     def _copy(self, k_tile: Any, line: Any, stage: Any, in_tile: Any) -> None:
-        variant, tile, params = self._pipeline.variant, self._tile, self._arguments.params
+        variant, tile, params = self._pipeline.variant, self._tile, self._params
         assert variant.mixed_input
         shift = variant.mixed_input.values.bit_length() - 1
         first = (tile.first_k + k_tile * variant.tile_k) >> shift
-        origin = self._arguments.at.b_scales + params.b_scales.group * tile.group + first
+        origin = (
+            self._params.addresses.b_scales + params.strides.b_scales.group * tile.group + first
+        )
         left, to = (params.k >> shift) - first, self._pipeline.scales(stage)[1]
         for i in loop(variant.tile_n // (32 * COPY_WARPS)):
             corner = (i * COPY_WARPS + self._warp) * 32 + line
             for entry in (corner + j for j in range(0, 32, _LINES)):
                 column = nearest_column(variant, params.n, tile.n, entry)
-                source = origin + params.b_scales.line * Uint32(column)
+                source = origin + params.strides.b_scales.col * Uint32(column)
                 skew = Int32(source) & 3 if variant.mixed_input.skewed else 0
                 for word in range(variant.scale_words):
                     size = clamp(left + skew - 4 * word, 0, 4)

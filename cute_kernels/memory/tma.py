@@ -20,9 +20,9 @@ from cutlass.experimental.cuda import (
     create_tensor_map_tiled,
 )
 
-from ..arguments import Extent
 from ..dsl import ptx
 from ..dsl.control_flow import clamp, when, where
+from ..params import Extent
 from ..variant import FP4_PAIR, FP8, FP8_E5M2
 from .layout import SmemLayout
 
@@ -102,17 +102,17 @@ class TmaCopy:
         lines = self.layout.outer // max(self.multicast, 2 if self._outer_halves else 1)
         return _SMALL_BOX if self._outer_overhang and lines % _SMALL_BOX == 0 else lines
 
-    def _lines_moved(self, extent: Extent) -> Any:
-        return clamp(Int32(extent.rows), 0, self._lines) if self._skips else self._lines
+    def _lines_moved(self, rows: Any) -> Any:
+        return clamp(Int32(rows), 0, self._lines) if self._skips else self._lines
 
-    def bytes(self, extent: Extent, coord: Coord) -> Any:
-        """The bytes that one load brings to each CTA, which its barrier must expect."""
+    def bytes(self, rows: Any, coord: Coord) -> Any:
+        """The bytes that one load from a matrix of `rows` rows brings to each CTA."""
         if not self._skips:
             return self.layout.bytes
         boxes = (
             clamp(coord.edge - coord.row, 0, self.layout.outer) + self._lines - 1
         ) // self._lines
-        return boxes * self._lines_moved(extent) * (self.layout.bytes // self.layout.outer)
+        return boxes * self._lines_moved(rows) * (self.layout.bytes // self.layout.outer)
 
     def describe(self, address: Any, extent: Extent) -> Any:
         """Encodes the descriptor, on the host."""
@@ -137,7 +137,7 @@ class TmaCopy:
             DTYPES[layout.storage.dtype],
             [Int64(inner), *(Int64(size) for size, _ in dimensions)],
             [stride // 16 for _, stride in dimensions],
-            [layout.line_items, self._lines_moved(extent)] + [1] * (len(dimensions) - 1),
+            [layout.line_items, self._lines_moved(extent.rows)] + [1] * (len(dimensions) - 1),
             swizzle=_SWIZZLES[layout.line_bytes],
             l2_promotion=_NEXT_LINE
             if layout.line_bytes == 128 and self.prefetches_next_line

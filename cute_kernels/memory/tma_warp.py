@@ -5,8 +5,8 @@ from typing import Any
 
 from cutlass import Int32, cute
 
-from ..arguments import Params
 from ..dsl.control_flow import Var, elect_one, loop, when
+from ..params import Params
 from ..schedulers.queue import WorkTile, cluster_position
 from ..variant import Variant
 from .barriers import PipelineState, barrier_at
@@ -21,9 +21,9 @@ def operand_copies(variant: Variant) -> tuple[TmaCopy | None, TmaCopy]:
     """The TMA copies of a and of b. A gathered a has none."""
     a, b = operand_layouts(variant)
     ragged = "load" if variant.grouping == "cu_seqlens_k" else None
-    copy_a = None if variant.a_idx else TmaCopy(a, ragged, variant.cluster_n, "row")
+    copy_a = None if variant.operands.a_idx else TmaCopy(a, ragged, variant.cluster_n, "row")
     # amax is taken over whole tiles, so it needs the columns past the edge to be zeros.
-    overhang = None if variant.amax else "col"
+    overhang = None if variant.operands.amax else "col"
     # Where a tile is gates and then ups, the first CTA of a pair holds the gates.
     one_half = variant.mma_ctas > 1 and variant.gated_product and variant.gate_halves
     multicast = variant.cluster_m // variant.mma_ctas
@@ -71,7 +71,7 @@ def run_tma_warp(
         in_b = Coord(0, tile.n * variant.tile_n, tile.group, end, edge=params.n, half=half)
         if variant.mma_ctas > 1 and not copy_b.one_half:
             in_b = in_b._replace(col=in_b.col + half * pipeline.b.cols)
-        expected = pipeline.b.bytes + (copy_a.bytes(params.a, in_a) if copy_a else 0)
+        expected = pipeline.b.bytes + (copy_a.bytes(params.m, in_a) if copy_a else 0)
         for k_tile in loop(pipeline.k_tiles(tile)):
             k = tile.first_k + k_tile * variant.tile_k
             base, full = (

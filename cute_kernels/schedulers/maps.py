@@ -1,6 +1,6 @@
 """Tile maps: from a work index to a cluster's tile.
 
-These are plain integer functions, so the same source runs on Python ints and on the DSL's Int32.
+These are plain integer functions, so the same source runs on Python ints and on the DSL's types.
 That rules out ``if``, ``min`` and negative dividends. Coordinates count cluster tiles.
 """
 
@@ -22,6 +22,22 @@ def minimum(x: Int, y: Int) -> Int:
     return select(x < y, x, y)
 
 
+def maximum(x: Int, y: Int) -> Int:
+    return select(x < y, y, x)
+
+
+def ceil_div(x: Int, y: Int) -> Int:
+    return (x + y - 1) // y
+
+
+def _bit_length(x: Int) -> Int:
+    """Of a value below 2³², by binary search."""
+    top = x * 0
+    for bits in (16, 8, 4, 2, 1):
+        top = select((x >> (top + bits)) > 0, top + bits, top)
+    return select(x > 0, top + 1, top)
+
+
 class FastDivisor(NamedTuple):
     """Divides by a 64-bit multiply and a shift. Exact for dividends below 2³¹."""
 
@@ -30,9 +46,10 @@ class FastDivisor(NamedTuple):
     shift: Int
 
     @staticmethod
-    def of(value: int) -> "FastDivisor":
-        shift = 31 + (value - 1).bit_length()
-        return FastDivisor(value, -(-(1 << shift) // value), shift)
+    def of(value: Int) -> "FastDivisor":
+        """Needs 64-bit arithmetic."""
+        shift = 31 + _bit_length(value - 1)
+        return FastDivisor(value, ceil_div(1 << shift, value), shift)
 
     def divmod(self, x: Int) -> tuple[Int, Int]:
         quotient = type(x)((self.multiplier * x) >> self.shift)
@@ -80,17 +97,18 @@ class Grid(NamedTuple):
 
     @staticmethod
     def of(
-        tiles_m: int, tiles_n: int, slots: int, along_m: bool, swizzle: int, triangular: bool
+        tiles_m: Int, tiles_n: Int, slots: Int, along_m: Int, swizzle: Int, triangular: bool
     ) -> "Grid":
         per_slot = _triangle(tiles_m) if triangular else tiles_m * tiles_n
-        length, across = (tiles_m, tiles_n) if along_m else (tiles_n, tiles_m)
-        swizzle = min(swizzle, across)
+        length = select(along_m == 1, tiles_m, tiles_n)
+        across = tiles_m + tiles_n - length
+        swizzle = minimum(swizzle, across)
         return Grid(
             tiles_m,
             FastDivisor.of(tiles_n),
             FastDivisor.of(per_slot),
             per_slot * slots,
-            int(along_m),
+            along_m,
             swizzle,
             Bands.of(length, across, swizzle, FastDivisor.of),
         )

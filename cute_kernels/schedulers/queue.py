@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from cutlass import AddressSpace, Int32, cute
 
-from ..arguments import Arguments
 from ..dsl import ptx
 from ..dsl.control_flow import Var, when, where, while_loop
 from ..memory.barriers import BARRIER_BYTES, PipelineState, arrive, barrier_at, init_barriers
+from ..params import Params
 from ..variant import Variant
 from . import maps, table
 
@@ -46,22 +46,20 @@ def _count_lanes(holds: Callable[[Any], Any]) -> Any:
     return cute.arch.popc(cute.arch.vote_ballot_sync(holds(cute.arch.lane_idx())))
 
 
-def _total(variant: Variant, arguments: Arguments) -> Any:
-    params = arguments.params
+def _total(variant: Variant, params: Params) -> Any:
     if not variant.ragged_rows:
         return params.grid.total
-    blocks = table.read(arguments, table.TILE_END, params.groups - 1)
+    blocks = table.read(params, table.tile_end(variant.cluster_rows), params.groups - 1)
     return blocks * Int32(params.grid.tiles_n.value)
 
 
-def _work_tile(variant: Variant, arguments: Arguments, index: Any) -> WorkTile:
-    params = arguments.params
+def _work_tile(variant: Variant, params: Params, index: Any) -> WorkTile:
     if variant.ragged_rows:
         slot, m, n = maps.ragged(
             index,
             params.grid,
             params.groups,
-            lambda slot: table.read(arguments, table.TILE_END, slot),
+            lambda slot: table.read(params, table.tile_end(variant.cluster_rows), slot),
             _count_lanes,
         )
     else:
@@ -72,22 +70,21 @@ def _work_tile(variant: Variant, arguments: Arguments, index: Any) -> WorkTile:
         first_k = k_slice * params.slice_k
         k_size = maps.minimum(params.slice_k, params.k - first_k)
         return WorkTile(slot, group, m, n, 0, params.m, first_k, k_size)
-    group = table.read(arguments, table.GROUP, slot, otherwise=slot)
+    group = table.read(params, table.GROUP, slot, otherwise=slot)
     if variant.grouping == "batch":
         return WorkTile(slot, group, m, n, 0, params.m, 0, params.k)
-    span = [table.read(arguments, column, slot) for column in (table.START, table.LENGTH)]
+    span = [table.read(params, array, slot) for array in (table.START, table.LENGTH)]
     if variant.ragged_rows:
         return WorkTile(slot, group, m, n, span[0], span[1], 0, params.k)
     return WorkTile(slot, group, m, n, 0, params.m, span[0], span[1])
 
 
-def _indices(variant: Variant, arguments: Arguments, ready: Callable[[], None]) -> Iterator[Any]:
+def _indices(variant: Variant, params: Params, ready: Callable[[], None]) -> Iterator[Any]:
     """Yields this cluster's work indices: by a static stride, or from the atomic work counter.
 
     A launch with one cluster per tile is a static stride that ends after one index.
     """
-    params = arguments.params
-    total = _total(variant, arguments)
+    total = _total(variant, params)
     index = Var(cute.arch.block_idx()[0] >> (variant.cluster_size.bit_length() - 1))
     for (current,) in while_loop(lambda: (index.get() < total, [index.get()]), 1):
         yield current
@@ -95,8 +92,7 @@ def _indices(variant: Variant, arguments: Arguments, ready: Callable[[], None]) 
         ready()
         taken = Var(current)
         with when((params.dynamic != 0) & (cute.arch.lane_idx() == 0)):
-            counter = table.word_at(arguments.at.table)
-            taken.set(cute.arch.atomic_add(counter, Int32(1), sem="relaxed", scope="gpu"))
+            taken.set(table.claim(params, total))
         index.set(params.clusters + cute.arch.shuffle_sync(taken.get(), 0))
 
 
@@ -131,11 +127,11 @@ class TileQueue:
         init_barriers(self._full, _STAGES, 1)
         init_barriers(self._empty, _STAGES, self._readers * self._variant.cluster_size)
 
-    def schedule(self, arguments: Arguments) -> None:
+    def schedule(self, params: Params) -> None:
         """Runs the scheduler warp: publishes every work tile, and then an end marker."""
         state = PipelineState(_STAGES)
-        for index in _indices(self._variant, arguments, lambda: state.wait_empty(self._empty)):
-            self._publish(state, _work_tile(self._variant, arguments, index))
+        for index in _indices(self._variant, params, lambda: state.wait_empty(self._empty)):
+            self._publish(state, _work_tile(self._variant, params, index))
         self._publish(state, WorkTile(-1, 0, 0, 0, 0, 0, 0, 0))
 
     def _publish(self, state: PipelineState, tile: WorkTile) -> None:

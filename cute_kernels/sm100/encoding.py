@@ -24,18 +24,18 @@ def operand_descriptor(layout: SmemLayout, k_major: bool) -> int:
 
 def mma_kind(variant: Variant) -> str:
     if not variant.block_scales:
-        return "f16" if ITEM_BYTES[variant.a.dtype] == 2 else "f8f6f4"
-    kind = "mxf4nvf4" if variant.a.dtype == FP4_PAIR else "mxf8f6f4"
+        return "f16" if ITEM_BYTES[variant.operands.a.dtype] == 2 else "f8f6f4"
+    kind = "mxf4nvf4" if variant.operands.a.dtype == FP4_PAIR else "mxf8f6f4"
     return f"{kind}.block_scale.block{variant.block_scales.values}"
 
 
 def instruction_descriptor(variant: Variant, scale_byte: int = 0) -> int:
     """`scale_byte` is where the MMA's scales start, within each word of tensor memory."""
     fields = {
-        7: _ELEMENTS[variant.a.dtype],
-        10: _ELEMENTS[variant.b.dtype],
-        15: not variant.a.row_major,  # M-major
-        16: variant.b.row_major,  # N-major
+        7: _ELEMENTS[variant.operands.a.dtype],
+        10: _ELEMENTS[variant.operands.b.dtype],
+        15: not variant.operands.a.row_major,  # M-major
+        16: variant.operands.b.row_major,  # N-major
         17: variant.tile_n >> 3,
         24: (variant.tile_m * variant.mma_ctas) >> 4,
     }

@@ -13,7 +13,6 @@ from typing import Any
 
 from cutlass import Int8, Int32, cute
 
-from ..arguments import Arguments
 from ..dsl import ptx
 from ..dsl.control_flow import elect_one, if_else, loop, when
 from ..epilogue.epilogue import Epilogue
@@ -26,6 +25,7 @@ from ..memory.pipeline import COPY_WARPS
 from ..memory.smem_plan import CONTROL_BYTES
 from ..memory.tma import TmaOperands
 from ..memory.tma_warp import operand_copies, run_tma_warp
+from ..params import Params
 from ..schedulers.queue import QUEUE_BYTES, TileQueue
 from ..variant import Variant
 from . import tcgen05
@@ -62,11 +62,11 @@ class Sm100Kernel:
         self._allocation_at = self._inputs_at + self._inputs * BARRIER_BYTES
         assert self._allocation_at + 4 <= CONTROL_BYTES
 
-    def run(self, arguments: Arguments, descriptors: TmaOperands, *of_scales: Any) -> None:
+    def run(self, params: Params, descriptors: TmaOperands, *of_scales: Any) -> None:
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         self._prologue(warp, [d for d in (*descriptors, *of_scales) if d is not None])
         self._allocate(warp)
-        scales = Scales(self._pipeline, arguments.params, of_scales) if of_scales else None
+        scales = Scales(self._pipeline, params, of_scales) if of_scales else None
         # All of the above overlaps the previous kernel. Its results are visible from here on.
         cute.arch.griddepcontrol_wait()
 
@@ -74,11 +74,11 @@ class Sm100Kernel:
         with epilogue:
             if self._moves_registers:
                 cute.arch.setmaxregister_increase(248)
-            self._finish(warp, arguments, descriptors)
+            self._finish(warp, params, descriptors)
         with producers:
             if self._moves_registers:
                 cute.arch.setmaxregister_decrease(128)  # in all, the 3 × 168 of the launch
-            self._produce(warp, arguments, descriptors, scales)
+            self._produce(warp, params, descriptors, scales)
 
         # Nothing is freed while any warp of the cluster may still use it.
         tcgen05.before_sync()
@@ -130,24 +130,22 @@ class Sm100Kernel:
         return Accumulators(self._memory, self._tensor_base, barriers, self._pair)
 
     def _produce(
-        self, warp: Any, arguments: Arguments, descriptors: TmaOperands, scales: Scales | None
+        self, warp: Any, params: Params, descriptors: TmaOperands, scales: Scales | None
     ) -> None:
         with when(warp == _TMA_WARP):
-            self._load(arguments, descriptors, scales)
+            self._load(params, descriptors, scales)
         with when(warp == _MMA_WARP):
             self._multiply(scales)
         first_cta = (cute.arch.block_idx()[0] & (self.variant.cluster_size - 1)) == 0
         with when((warp == _SCHEDULER_WARP) & first_cta):
-            self._queue.schedule(arguments)
+            self._queue.schedule(params)
         if self.variant.uses_copy_warps:
             with when((warp >= _FIRST_COPY_WARP) & (warp < self._warps)):
-                run_copy_warp(
-                    self._pipeline, arguments, self._queue.tiles(), warp - _FIRST_COPY_WARP
-                )
+                run_copy_warp(self._pipeline, params, self._queue.tiles(), warp - _FIRST_COPY_WARP)
 
-    def _load(self, arguments: Arguments, descriptors: TmaOperands, scales: Scales | None) -> None:
+    def _load(self, params: Params, descriptors: TmaOperands, scales: Scales | None) -> None:
         pipeline, tiles, more = self._pipeline, self._queue.tiles(), scales.load if scales else None
-        state = run_tma_warp(pipeline, arguments.params, descriptors, tiles, more)
+        state = run_tma_warp(pipeline, params, descriptors, tiles, more)
         cute.arch.griddepcontrol_launch_dependents()
         # The last commits arrive when they will. This CTA must still be there.
         for _ in loop(pipeline.stages):
@@ -162,18 +160,18 @@ class Sm100Kernel:
             if self._pair.size > 1:
                 relay(self._pipeline, self._pair, self._queue.tiles())
 
-    def _finish(self, warp: Any, arguments: Arguments, descriptors: TmaOperands) -> None:
+    def _finish(self, warp: Any, params: Params, descriptors: TmaOperands) -> None:
         smem, buffers = self._smem, self._smem.buffers
         base = self._base + smem.epilogue_at + warp * buffers.bytes
         barriers = self._control + self._inputs_at + warp * buffers.load_stages * BARRIER_BYTES
         stores = EpiloguePipeline(buffers, base, barriers, index=warp, warp=0)
         bias = self._base + smem.bias_at + warp * buffers.bias_bytes
         warps = EpilogueWarps(cute.arch.lane_idx(), 1, EPILOGUE_WARPS, bias, RowFragments(), stores)
-        epilogue = Epilogue(buffers, warps, arguments, descriptors)
+        epilogue = Epilogue(buffers, warps, params, descriptors)
         accumulators = self._accumulators()
         for tile in self._queue.tiles():
             part = epilogue.begin(tile, warp * WARP_ROWS)
-            scales = LineScales(arguments, part) if self.variant.line_scales else None
+            scales = LineScales(params, part) if self.variant.line_scales else None
             with accumulators.read(warp, idle=part.rows <= 0) as read:
                 epilogue.finish(part, scales.applied_to(read) if scales else read)
         stores.wait_stores()

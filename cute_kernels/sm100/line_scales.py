@@ -1,34 +1,28 @@
 """fp32 scales that do not change along K, and are applied when the accumulator is read."""
 
-from typing import Any
-
 from cutlass import cute
 
-from ..arguments import Arguments, ScaleStrides
 from ..epilogue.epilogue import ReadAccumulator
 from ..epilogue.fragment import Values
 from ..epilogue.part import TilePart
 from ..epilogue.vectors import load_item
 from ..memory.columns import product_column
+from ..params import Params
 
 
 class LineScales:
     """A thread fetches its own row's scale, and that of every 32nd column."""
 
-    def __init__(self, arguments: Arguments, part: TilePart) -> None:
-        at, params, tile = arguments.at, arguments.params, part.tile
+    def __init__(self, params: Params, part: TilePart) -> None:
+        at, strides, tile = params.addresses, params.strides, part.tile
         variant, lane = part.buffers.variant, cute.arch.lane_idx()
-
-        def fetch(address: Any, strides: ScaleStrides, line: Any, exists: Any) -> Any:
-            address = address + strides.group * tile.group + strides.line * line
-            return load_item(address, "float32", exists)
-
         row = tile.first_row + part.row + lane
-        self._row = fetch(at.a_scales, params.a_scales, row, lane < part.rows)
-        self._cols = [
-            fetch(at.b_scales, params.b_scales, *product_column(variant, params.n, tile.n, col))
-            for col in (first + lane for first in range(0, variant.tile_n, 32))
-        ]
+        address = at.a_scales + strides.a_scales.group * tile.group + strides.a_scales.row * row
+        self._row, self._cols = load_item(address, "float32", lane < part.rows), []
+        for first in range(0, variant.tile_n, 32):
+            col, exists = product_column(variant, params.n, tile.n, first + lane)
+            address = at.b_scales + strides.b_scales.group * tile.group + strides.b_scales.col * col
+            self._cols.append(load_item(address, "float32", exists))
 
     def applied_to(self, read: ReadAccumulator) -> ReadAccumulator:
         def scaled(block: int, first: int, cols: int) -> Values:

@@ -24,7 +24,11 @@ def scale_atoms(variant: Variant) -> int:
     """How many atoms deep a stage is. That is also how many scales deep one MMA is."""
     if not variant.block_scales:
         return 0
-    return MMA_K_BYTES * (2 if variant.a.dtype == FP4_PAIR else 1) // variant.block_scales.values
+    return (
+        MMA_K_BYTES
+        * (2 if variant.operands.a.dtype == FP4_PAIR else 1)
+        // variant.block_scales.values
+    )
 
 
 def stage_atoms(variant: Variant) -> int:
@@ -56,7 +60,7 @@ class TensorMemory:
 
 def _subtile_widths(variant: Variant) -> list[int]:
     """A thread holds a whole row of a subtile, so only the lightest epilogue can take 64."""
-    light = variant.epilogue == "linear" and not (variant.c or variant.symmetric)
+    light = variant.epilogue == "linear" and not (variant.operands.c or variant.symmetric)
     return [64, 32] if light else [32]
 
 
@@ -67,7 +71,7 @@ def plan_smem(variant: Variant) -> SmemPlan | None:
     options = (
         SmemPlan(stages, operands + stage_atoms(variant) * ATOM_BYTES, buffers, EPILOGUE_WARPS)
         for cols in _subtile_widths(variant)
-        for inputs in ((1, 2, 3) if variant.c else (0,))
+        for inputs in ((1, 2, 3) if variant.operands.c else (0,))
         for outputs in (1, 2)
         for buffers in [EpilogueBuffers(variant, WARP_ROWS, cols, inputs, outputs, threads=32)]
         for stages in range(2, MAX_STAGES + 1)
@@ -88,7 +92,7 @@ def _tile_reason(variant: Variant) -> str | None:
         return "tile_m must be 128, or 256 for a two-CTA MMA"
     if variant.tile_n not in (64, 128, 192, 256):
         return "tile_n must be 64, 128, 192 or 256"
-    if variant.tile_k * ITEM_BYTES[variant.a.dtype] != STAGE_K_BYTES:
+    if variant.tile_k * ITEM_BYTES[variant.operands.a.dtype] != STAGE_K_BYTES:
         return f"tile_k must be {STAGE_K_BYTES} bytes deep"
     if variant.block_scales and variant.tile_n % ATOM_ROWS:
         return "tile_n must be 128 or 256 with block scales"
@@ -105,7 +109,7 @@ def _cluster_reason(variant: Variant) -> str | None:
         return "scales are multicast to at most 4 CTAs, so no side of a cluster may be longer"
     if variant.cluster_m % variant.mma_ctas:
         return "a 256-row MMA takes two CTAs, so cluster_m must be even"
-    if variant.a_idx and variant.cluster_n > 1:
+    if variant.operands.a_idx and variant.cluster_n > 1:
         return "cluster_n must be 1 with a_idx, since a gather cannot be multicast"
     if variant.symmetric and CTA_ROWS * sides[0] != variant.tile_n * sides[1]:
         return "a symmetric product needs each cluster to cover a square"

@@ -1,9 +1,10 @@
 """Block scales, on their way from global memory through shared memory to tensor memory.
 
 They are in M32x4 order, in which a stage's share of a strip is contiguous. TMA sees that as plain
-lines of 128 bytes, so that up to four CTAs can each multicast a part. `ScaleStrides.line` is the
-distance between strips. Under cu_seqlens_m, group g starts at strip ``first_row // 128 + g``.
-Where gate and up are halves, each half of b starts a strip of its own.
+lines of 128 bytes, so that up to four CTAs can each multicast a part. The row stride of a's scales
+and the column stride of b's are the distances between strips. Under cu_seqlens_m, group g starts at
+strip ``first_row // 128 + g``. Where gate and up are halves, each half of b starts a strip of its
+own.
 """
 
 from typing import Any
@@ -11,11 +12,11 @@ from typing import Any
 from cutlass import Int32, Int64, Uint8, cute
 from cutlass.experimental.cuda import TensorMapSwizzle, create_tensor_map_tiled
 
-from ..arguments import Addresses, Params, ScaleStrides
 from ..memory.barriers import PipelineState, barrier_at
 from ..memory.pipeline import MainloopPipeline
 from ..memory.tma import load_box
 from ..memory.tma_warp import cta_mask
+from ..params import Params
 from ..schedulers.queue import WorkTile, cluster_position
 from ..variant import Variant
 from . import tcgen05
@@ -37,25 +38,26 @@ def _lines(variant: Variant) -> int:
     return scale_atoms(variant) * ATOM_BYTES // _LINE_BYTES
 
 
-def describe_scales(variant: Variant, at: Addresses, params: Params) -> list[Any]:
+def describe_scales(variant: Variant, params: Params) -> list[Any]:
     """Encodes a's descriptor and b's, on the host."""
 
-    def describe(address: Any, strides: ScaleStrides, strips: Any, multicast: int) -> Any:
-        sizes = (_LINE_BYTES, strides.line // _LINE_BYTES, strips, params.groups)
+    def describe(address: Any, group: Any, pitch: Any, strips: Any, multicast: int) -> Any:
+        sizes = (_LINE_BYTES, pitch // _LINE_BYTES, strips, params.groups)
         return create_tensor_map_tiled(
             address,
             Uint8,
             [Int64(size) for size in sizes],
-            [Int64(stride) // 16 for stride in (_LINE_BYTES, strides.line, strides.group)],
+            [Int64(stride) // 16 for stride in (_LINE_BYTES, pitch, group)],
             [_LINE_BYTES, _lines(variant) // multicast, 1, 1],
             swizzle=TensorMapSwizzle.none,
         )
 
     of_a = _strips(params.m) + (params.groups - 1 if variant.grouping == "cu_seqlens_m" else 0)
     of_b = 2 * _strips(params.n >> 1) if _halves(variant) else _strips(params.n)
+    at, a, b = params.addresses, params.strides.a_scales, params.strides.b_scales
     return [
-        describe(at.a_scales, params.a_scales, of_a, variant.cluster_n),
-        describe(at.b_scales, params.b_scales, of_b, variant.cluster_m),
+        describe(at.a_scales, a.group, a.row, of_a, variant.cluster_n),
+        describe(at.b_scales, b.group, b.col, of_b, variant.cluster_m),
     ]
 
 

@@ -14,7 +14,6 @@ from typing import Any
 
 from cutlass import Int8, Int32, cute
 
-from ..arguments import Arguments
 from ..dsl import ptx
 from ..dsl.control_flow import Var, elect_one, if_else, when, where
 from ..epilogue.buffers import WARPGROUP_THREADS
@@ -27,6 +26,7 @@ from ..memory.layout import ALIGNMENT
 from ..memory.pipeline import COPY_WARPS, MainloopPipeline
 from ..memory.tma import TmaOperands
 from ..memory.tma_warp import operand_copies, run_tma_warp
+from ..params import Params
 from ..schedulers.queue import QUEUE_BYTES, TileQueue, WorkTile
 from ..variant import Variant
 from .fragments import SwappedFragments, WarpgroupFragments
@@ -57,7 +57,7 @@ class Sm90Kernel:
         self.tma_copies = TmaOperands(*operand_copies(variant), *epilogue_copies(smem.buffers))
         self._consumers_per_tile = 1 if variant.pingpong else CONSUMERS
 
-    def run(self, arguments: Arguments, descriptors: TmaOperands) -> None:
+    def run(self, params: Params, descriptors: TmaOperands) -> None:
         """The kernel's body."""
         variant = self.variant
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
@@ -66,10 +66,10 @@ class Sm90Kernel:
         producer, consumer = if_else(warp < WARPS)
         with producer:
             cute.arch.setmaxregister_decrease(producer_registers)
-            self._produce(warp, arguments, descriptors)
+            self._produce(warp, params, descriptors)
         with consumer:
             cute.arch.setmaxregister_increase(consumer_registers)
-            self._consume(warp - WARPS, arguments, descriptors)
+            self._consume(warp - WARPS, params, descriptors)
         if variant.cluster_size > 1:
             # No CTA exits while a peer may still write to its shared memory or its barriers.
             cute.arch.cluster_arrive_relaxed()
@@ -118,20 +118,18 @@ class Sm90Kernel:
         # All of the above overlaps the previous kernel. Its results are visible from here on.
         cute.arch.griddepcontrol_wait()
 
-    def _produce(self, warp: Any, arguments: Arguments, descriptors: TmaOperands) -> None:
+    def _produce(self, warp: Any, params: Params, descriptors: TmaOperands) -> None:
         """The producer warpgroup."""
         with when(warp == _TMA_WARP):
-            run_tma_warp(self._pipeline, arguments.params, descriptors, self._queue.tiles())
+            run_tma_warp(self._pipeline, params, descriptors, self._queue.tiles())
             # Late, or the next kernel would sit waiting on the SMs that sm_count left free.
             cute.arch.griddepcontrol_launch_dependents()
         first_cta = (cute.arch.block_idx()[0] & (self.variant.cluster_size - 1)) == 0
         with when((warp == _SCHEDULER_WARP) & first_cta):
-            self._queue.schedule(arguments)
+            self._queue.schedule(params)
         if self.variant.uses_copy_warps:
             with when(warp >= _FIRST_COPY_WARP):
-                run_copy_warp(
-                    self._pipeline, arguments, self._queue.tiles(), warp - _FIRST_COPY_WARP
-                )
+                run_copy_warp(self._pipeline, params, self._queue.tiles(), warp - _FIRST_COPY_WARP)
 
     def _epilogue_warps(self, warp: Any) -> EpilogueWarps:
         """The warps that run this warp's epilogue with it: its warpgroup, or itself alone."""
@@ -156,16 +154,16 @@ class Sm90Kernel:
             pipeline,
         )
 
-    def _consume(self, warp: Any, arguments: Arguments, descriptors: TmaOperands) -> None:
+    def _consume(self, warp: Any, params: Params, descriptors: TmaOperands) -> None:
         """A consumer warpgroup. `warp` counts from the first consumer warp."""
         variant, buffers, warps = self.variant, self._smem.buffers, self._epilogue_warps(warp)
         index, rows = warp >> 2, consumer_rows(variant)
         first_row = 0 if rows == variant.tile_m else index * rows
         warp_row = (warp & (buffers.row_split - 1)) * buffers.rows
-        epilogue = Epilogue(buffers, warps, arguments, descriptors)
+        epilogue = Epilogue(buffers, warps, params, descriptors)
         mainloop: Any
         if isinstance(warps.fragments, SwappedFragments):
-            mainloop = MixedInputMainloop(self._pipeline, arguments, index, warps.fragments)
+            mainloop = MixedInputMainloop(self._pipeline, params, index, warps.fragments)
         else:
             fragments = WarpgroupFragments(cute.arch.thread_idx()[0] & (WARPGROUP_THREADS - 1))
             mainloop = (PromotingMainloop if variant.b_scales else Mainloop)(

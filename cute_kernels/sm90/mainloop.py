@@ -63,11 +63,11 @@ class Mainloop:
             PipelineState(pipeline.stages),
         )
         self._cols = mma_cols(variant)
-        k_major = (variant.a.row_major, not variant.b.row_major)
+        k_major = (variant.operands.a.row_major, not variant.operands.b.row_major)
         self._overwrite, self._accumulate = (
             hopper_helpers.make_trivial_tiled_mma(
-                DTYPES[variant.a.dtype],
-                DTYPES[variant.b.dtype],
+                DTYPES[variant.operands.a.dtype],
+                DTYPES[variant.operands.b.dtype],
                 *(OperandMajorMode.K if k else OperandMajorMode.MN for k in k_major),
                 Float32,
                 (1, 1, 1),

@@ -14,7 +14,6 @@ from cutlass import BFloat16, Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils import hopper_helpers
 
-from ..arguments import Arguments
 from ..dsl import ptx
 from ..dsl.control_flow import Var, if_else, loop, when
 from ..epilogue.fragment import Values
@@ -22,6 +21,7 @@ from ..formats import e2m1
 from ..memory.barriers import PipelineState
 from ..memory.columns import nearest_column
 from ..memory.pipeline import MainloopPipeline
+from ..params import Params
 from ..schedulers.queue import WorkTile
 from .fragments import SwappedFragments
 from .mainloop import clear, operand
@@ -37,13 +37,13 @@ class MixedInputMainloop:
     def __init__(
         self,
         pipeline: MainloopPipeline,
-        arguments: Arguments,
+        params: Params,
         consumer: Any,
         fragments: SwappedFragments,
     ) -> None:
         variant = pipeline.variant
         assert variant.mixed_input
-        self._pipeline, self._arguments, self._fragments = pipeline, arguments, fragments
+        self._pipeline, self._params, self._fragments = pipeline, params, fragments
         self._mixed_input = variant.mixed_input
         self._state, self._scales = (
             PipelineState(pipeline.stages),
@@ -83,12 +83,12 @@ class MixedInputMainloop:
 
     def _find_skews(self, tile: WorkTile) -> None:
         """Finds how many bits into a word each column's scales start."""
-        params = self._arguments.params
-        origin = Int32(self._arguments.at.b_scales + params.b_scales.group * tile.group)
+        params = self._params
+        origin = Int32(self._params.addresses.b_scales + params.strides.b_scales.group * tile.group)
         self._skews = []
         for line in self._lines if self._mixed_input.skewed else ():
             col = nearest_column(self._pipeline.variant, params.n, tile.n, self._first + line)
-            self._skews.append((origin + Int32(params.b_scales.line) * col) << 3)
+            self._skews.append((origin + Int32(params.strides.b_scales.col) * col) << 3)
 
     def run(self, tile: WorkTile) -> None:
         """No MMA is in flight across the loop's back edge, or ptxas would serialise them all."""

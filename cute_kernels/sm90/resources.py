@@ -52,7 +52,9 @@ def _subtile_widths(variant: Variant) -> list[int]:
 def _with_deferred_store(buffers: EpilogueBuffers) -> EpilogueBuffers:
     """Defers as many subtiles as registers allow, where the epilogue loads nothing."""
     variant = buffers.variant
-    plain = not (variant.c or variant.signals or variant.symmetric or variant.quantize_to)
+    plain = not (
+        variant.operands.c or variant.operands.signals or variant.symmetric or variant.quantize_to
+    )
     lean = not (variant.b_scales or variant.split_k)
     # Any narrower tile can hide its epilogue by ping-pong.
     if not (plain and lean and (variant.tile_m, variant.tile_n) == (128, 256)):
@@ -83,7 +85,7 @@ def registers(variant: Variant) -> tuple[int, int]:
 
 def _epilogue_options(variant: Variant) -> Iterator[tuple[EpilogueBuffers, int]]:
     """Each choice of epilogue buffers, with the number of warp sets that each need a copy."""
-    inputs, outputs = range(1, MAX_LOAD_STAGES + 1) if variant.c else range(1), range(1, 4)
+    inputs, outputs = range(1, MAX_LOAD_STAGES + 1) if variant.operands.c else range(1), range(1, 4)
     backward = variant.epilogue == "dact" and variant.pingpong
     if backward and variant.tile_n >= 192:  # more traffic at once would delay a and b
         inputs = outputs = range(1, 2)
@@ -101,13 +103,17 @@ def plan_smem(variant: Variant) -> SmemPlan | None:
     scales = scale_bytes(variant)
     stage_bytes = sum(layout.bytes for layout in operand_layouts(variant)) + scales
     budget = (SHARED_MEMORY + _DRIVER_BYTES) // ctas_per_sm(variant) - _DRIVER_BYTES
-    options, item_bytes = [], ITEM_BYTES[variant.a.dtype]
+    options, item_bytes = [], ITEM_BYTES[variant.operands.a.dtype]
     for buffers, warp_sets in _epilogue_options(variant):
         free = budget - SmemPlan(0, stage_bytes, buffers, warp_sets, scales).bytes
         stages = min((free - free % ALIGNMENT) // stage_bytes, MAX_STAGES)
         options.append(SmemPlan(stages, stage_bytes, buffers, warp_sets, scales))
     # An epilogue that writes two full-size outputs needs store stages more than mainloop stages.
-    writes_twice = variant.out and variant.postact and not (variant.activation.gated or variant.c)
+    writes_twice = (
+        variant.operands.out
+        and variant.operands.postact
+        and not (variant.activation.gated or variant.operands.c)
+    )
     enough = 256 if writes_twice else 320
 
     def priority(option: SmemPlan) -> tuple[int, ...]:
@@ -159,7 +165,7 @@ def unsupported_reason(variant: Variant) -> str | None:
         return f"tile_k must be {SCALE_K} for FP8"
     if variant.cluster_m not in (1, 2) or variant.cluster_n not in (1, 2):
         return "each side of a cluster must be 1 or 2"
-    if variant.a_idx and variant.cluster_n > 1:
+    if variant.operands.a_idx and variant.cluster_n > 1:
         return "a gathered operand cannot be multicast, so cluster_n must be 1"
     if (
         variant.symmetric

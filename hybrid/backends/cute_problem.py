@@ -9,10 +9,11 @@ import torch
 
 from ..activations import ACTIVATIONS
 from ..config import GemmConfig
+from ..cute_kernels.operands import Operands, Storage
 from ..cute_kernels.schedulers.maps import MAX_SEARCH, MAX_TILES
-from ..cute_kernels.variant import QUANTIZED_BLOCKS, MixedInput, Storage, Variant
+from ..cute_kernels.variant import QUANTIZED_BLOCKS, MixedInput, Variant
 from ..formats import E2M1, FP32
-from ..problem import Epilogue, Grouping, Matrix, Problem, Vector
+from ..problem import Epilogue, Grouping, Matrix, Problem, Scales, Vector
 
 TILE_KNOBS = ("tile_m", "tile_n", "tile_k", "cluster_m", "cluster_n", "pingpong")
 _MATRICES = ("a", "b", "c", "out", "postact")
@@ -210,28 +211,34 @@ def split_flaw(problem: Problem) -> str | None:
     return None
 
 
+def scales_of(problem: Problem) -> dict[str, Scales | None]:
+    """By their names among the kernel's operands."""
+    a, b, out = problem.a_scales, problem.b_scales, problem.quantize_to
+    return {"a_scales": a, "b_scales": b, "out_scales": out}
+
+
 def features(problem: Problem) -> Variant:
     """The kernel that an unflawed `problem` needs, with its tile and cluster left at 0."""
     a, b, c, out, postact = (storage_of(problem, name) for name in _MATRICES)
     assert a and b
     if out and problem.symmetric:
         out = out._replace(row_major=True)  # the result is its own transpose
+    vectors = ("bias", "row_scale", "amax", "a_idx", "signals")
+    others = {name: getattr(problem, name) for name in vectors}
+    others |= {name: scales and scales.matrix for name, scales in scales_of(problem).items()}
+    sums_rows = problem.epilogue is Epilogue.DACT and problem.row_scale
     return Variant(
-        a=a,
-        b=b,
-        out=out,
+        operands=Operands(
+            *(a, b, out, c, postact),
+            **{name: tensor and Storage(str(_name(tensor))) for name, tensor in others.items()},
+            drow_partials=Storage("float32") if sums_rows else None,
+            table=Storage("int32"),
+        ),
         activation=problem.activation,
         epilogue=problem.epilogue.value,
         grouping=problem.grouping.value,
         gate_interleave=problem.gate_interleave,
         symmetric=problem.symmetric,
-        c=c,
-        postact=postact,
-        bias=_name(problem.bias),
-        row_scale=_name(problem.row_scale),
-        a_idx=_name(problem.a_idx),
-        amax=problem.amax is not None,
-        signals=problem.signals is not None,
         b_scales=_b_scales(problem),
         mixed_input=_decoding(problem),
         quantize_to=problem.quantize_to.format.name if problem.quantize_to else None,
@@ -240,10 +247,10 @@ def features(problem: Problem) -> Variant:
 
 def _partial_products(variant: Variant) -> Variant:
     """The kernel that computes `variant`'s split-K partials: plain fp32, with no epilogue."""
+    kept = ("a", "b", "a_scales", "b_scales", "table")
+    inputs = {name: getattr(variant.operands, name) for name in kept}
     return Variant(
-        a=variant.a,
-        b=variant.b,
-        out=Storage("float32", row_major=True),
+        operands=Operands(out=Storage("float32"), **inputs),
         activation=ACTIVATIONS[None],
         split_k=True,
         b_scales=variant.b_scales,

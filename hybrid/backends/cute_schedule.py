@@ -22,14 +22,14 @@ def _raster(problem: Problem, variant: Variant) -> tuple[str, int]:
     more of their requests the hardware merges. If b stays in L2 anyway, an op that is bound by its
     outputs writes them row by row.
     """
-    along_m = variant.out is not None and not variant.out.row_major
+    along_m = variant.operands.out is not None and not variant.operands.out.row_major
     small_b = problem.grouping is Grouping.BATCH and problem.n * problem.k <= _RESIDENT_ELEMENTS
-    if small_b and variant.out and variant.postact and not along_m:
+    if small_b and variant.operands.out and variant.operands.postact and not along_m:
         return "n", 1
     across = variant.tile_n * variant.cluster_n if along_m else variant.tile_m * variant.cluster_m
     in_step = problem.grouping is Grouping.BATCH and variant.cluster_n == 1
     unshared = variant.cluster_size == 1 or variant.tile_n <= 128 or variant.epilogue == "dact"
-    weight_gradient = problem.grouping is Grouping.VARLEN_K and not variant.a_idx
+    weight_gradient = problem.grouping is Grouping.VARLEN_K and not variant.operands.a_idx
     narrow = problem.symmetric or weight_gradient or (in_step and unshared)
     return "m" if along_m else "n", 4 if narrow else 2048 // across
 

@@ -20,7 +20,7 @@ _SPLITS = (1, 2, 4, 8)
 
 
 def _values_per_item(needed: Variant) -> int:
-    return 2 if needed.a.dtype == FP4_PAIR else 1
+    return 2 if needed.operands.a.dtype == FP4_PAIR else 1
 
 
 def _needed(problem: Problem) -> Variant:
@@ -47,7 +47,9 @@ def _buildable(
     needed: Variant, wanted: GemmConfig, splittable: bool, sm_limit: int
 ) -> tuple[dict[GemmConfig, Variant], str | None]:
     """The configs that agree with `wanted`, and why the nearest of the others cannot be built."""
-    depth = resources.STAGE_K_BYTES // ITEM_BYTES[needed.a.dtype] * _values_per_item(needed)
+    depth = (
+        resources.STAGE_K_BYTES // ITEM_BYTES[needed.operands.a.dtype] * _values_per_item(needed)
+    )
     knobs = {knob: getattr(wanted, knob) for knob in TILE_KNOBS}
     fixed: dict[str, Any] = {knob: value for knob, value in knobs.items() if value is not None}
     fixed.setdefault("tile_k", depth)
@@ -84,7 +86,7 @@ def _cycles(problem: Problem, kernel: Variant, split_k: int) -> float:
     lines = kernel.tile_m / kernel.cluster_n + kernel.tile_n / kernel.cluster_m
     stage = max(2 * kernel.tile_n, lines * resources.STAGE_K_BYTES / 48)
     mainloop = stage * depth / kernel.tile_k
-    epilogue = 8 * kernel.tile_n * (1 + bool(kernel.c) + bool(kernel.postact))
+    epilogue = 8 * kernel.tile_n * (1 + bool(kernel.operands.c) + bool(kernel.operands.postact))
     partials = 8 * split_k * problem.groups * problem.m * problem.n  # bytes, written and read
     reduction = 8000 + partials / (24 * problem.sm_count) if split_k > 1 else 0
     return rounds * max(mainloop, epilogue) + min(mainloop, epilogue) + reduction

@@ -91,11 +91,11 @@ def _mainloop(
 
     `busy` is the share of SMs with work, and `moved` the epilogue's bytes for each stage.
     """
-    resources, size = plan_smem(variant), ITEM_BYTES[variant.a.dtype]
+    resources, size = plan_smem(variant), ITEM_BYTES[variant.operands.a.dtype]
     assert resources
     line_bytes = size * variant.tile_k
     paired_in_depth = (
-        variant.grouping == "cu_seqlens_k" and variant.cluster_m > 1 and not variant.a_idx
+        variant.grouping == "cu_seqlens_k" and variant.cluster_m > 1 and not variant.operands.a_idx
     )
     in_step = variant.cluster_n == 1 and (variant.grouping == "batch" or paired_in_depth)
     fetch = rates.fetch_in_step if in_step else rates.fetch
@@ -107,7 +107,7 @@ def _mainloop(
         multiply * (1 - rates.idle * (1 - busy)),
         rates.stage,
         (rates.latency + rates.contention * moved) / (resources.stages - 1),
-        rates.gather * variant.tile_m * line_bytes / 128 if variant.a_idx else 0.0,
+        rates.gather * variant.tile_m * line_bytes / 128 if variant.operands.a_idx else 0.0,
         rates.receive * line_bytes * (a_rows + variant.tile_n),
         fetch
         * busy
@@ -170,7 +170,9 @@ def nanoseconds(problem: Problem, variant: Variant, split_k: int, rates: Rates =
         variant, rates, rows, a_rows, load / waves, moved / max(stages, 1), k
     )
     if ragged and variant.cluster_m > 1 and not variant.pingpong:
-        mainloop *= 1 + rates.ragged_pairs + (rates.gather_in_pairs if variant.a_idx else 0.0)
+        mainloop *= (
+            1 + rates.ragged_pairs + (rates.gather_in_pairs if variant.operands.a_idx else 0.0)
+        )
     if not variant.pingpong:
         mainloop *= 1 + rates.cooperative
     step = rates.step + (rates.input if buffers.load_stages == 1 else 0.0)
@@ -178,13 +180,13 @@ def nanoseconds(problem: Problem, variant: Variant, split_k: int, rates: Rates =
     if variant.pingpong:  # two epilogues can run at once, behind a mainloop
         total = mainloop + (waves - 1) * max(mainloop, (mainloop + epilogue) / 2) + epilogue
     elif buffers.deferred:  # the arithmetic is left, and the last tile's stores
-        exposed = moved * rates.activate if variant.postact else 0.0
+        exposed = moved * rates.activate if variant.operands.postact else 0.0
         total = waves * (mainloop + exposed) + epilogue / 2
     else:
         total = waves * (mainloop + epilogue / 2) + (waves - 1) * mainloop * rates.bursts
 
     read = k * groups * (m + problem.n * _used(problem))
-    streaming = read * ITEM_BYTES[variant.a.dtype] * rates.dram
+    streaming = read * ITEM_BYTES[variant.operands.a.dtype] * rates.dram
     total = _blend(rates.dram_blend, total, streaming * (1 + rates.tail * ragged / waves))
     if variant.cluster_size > 1:
         total += rates.cluster

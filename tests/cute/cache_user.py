@@ -35,7 +35,8 @@ def main(source, folder, compiles, prepare, delay):
     from activation import Identity
 
     from cute_kernels import cache
-    from cute_kernels.variant import Storage, Variant
+    from cute_kernels.operands import Operands, Storage
+    from cute_kernels.variant import Variant
 
     assert Path(cache.__file__).is_relative_to(source)
     result = np.zeros(1, np.int32)
@@ -55,5 +56,5 @@ def main(source, folder, compiles, prepare, delay):
     if prepare:
         prepare()
     half = Storage("bfloat16", True)
-    cache.load_kernel(Variant(half, half, half, Identity()), "sm_90a")(result)
+    cache.load_kernel(Variant(Operands(half, half, half), Identity()), "sm_90a")(result)
     assert result[0] == 7

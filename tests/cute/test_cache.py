@@ -14,7 +14,8 @@ import pytest
 
 import hybrid
 from hybrid.activations import ACTIVATIONS
-from hybrid.cute_kernels.variant import Storage, Variant
+from hybrid.cute_kernels.operands import Operands, Storage
+from hybrid.cute_kernels.variant import Variant
 from tests.processes import damaged, exit_codes, obey_permissions
 
 user = pytest.importorskip("tests.cute.cache_user")
@@ -99,7 +100,8 @@ def test_threads_compile_real_kernels_once_each(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "_loaded", {})
     monkeypatch.setattr(cache, "compile_kernel", lambda v, *r: compiled.append(v) or real(v, *r))
     rows, cols = Storage("bfloat16", True), Storage("bfloat16", False)
-    small = Variant(rows, cols, rows, ACTIVATIONS[None], 64, 64, 64, pingpong=True)
+    operands = Operands(rows, cols, rows, table=Storage("int32"))
+    small = Variant(operands, ACTIVATIONS[None], 64, 64, 64, pingpong=True)
     variants = [small, replace(small, tile_n=32)] * 4
     together = threading.Barrier(len(variants))
 

@@ -113,7 +113,7 @@ def test_search_finds_the_owner_of_a_block(slots, occupied):
 def on_int32(function, *example):
     """`function` of integers and tuples of them, typed as a launch types them."""
     cutlass = pytest.importorskip("cutlass")
-    from hybrid.cute_kernels.launch import _symbolic
+    from hybrid.cute_kernels.launch import _cast
 
     @cutlass.cute.jit(preprocess=False)
     def traced(arguments, results):
@@ -123,7 +123,7 @@ def on_int32(function, *example):
 
     results = torch.zeros(len(function(*example)), dtype=torch.int32)
     view = cutlass.cute.runtime.from_dlpack(results, enable_tvm_ffi=True)
-    symbols = tuple(map(_symbolic, example))
+    symbols = tuple(map(_cast, example))
     options = "--enable-tvm-ffi --gpu-arch sm_90a"
     compiled = cutlass.cute.compile(traced, symbols, view, options=options)
 

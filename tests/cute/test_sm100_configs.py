@@ -81,7 +81,7 @@ def test_descriptors_equal_those_that_the_dsl_makes(call, tile, kind, instructio
     variant = kernel_of(call, *tile)
     assert encoding.mma_kind(variant) == kind
     assert encoding.instruction_descriptor(variant) == instruction
-    k_major = (variant.a.row_major, not variant.b.row_major)
+    k_major = (variant.operands.a.row_major, not variant.operands.b.row_major)
     assert list(map(encoding.operand_descriptor, operand_layouts(variant), k_major)) == matrices
     assert encoding.ATOM_DESCRIPTOR == 70403103981568
 

@@ -5,12 +5,13 @@ from unittest import mock
 
 import pytest
 import torch
-import tvm_ffi
 
 import hybrid
 from hybrid import ops
 from hybrid._rehearsal import TARGETS, kernels
-from hybrid.cute_kernels.arguments import LEADING, Addresses, Params
+from hybrid.cute_kernels.launch import convert
+from hybrid.cute_kernels.operands import Operands
+from hybrid.cute_kernels.params import Fixed
 from hybrid.ops import _execute
 
 from ..cute.families import FAMILIES
@@ -92,6 +93,7 @@ def test_our_host_code_loads_the_hopper_cubin(family, ctas, tmp_path):
     kernel = backend.kernel(variant)
     code, _ = kernel.for_hopper()
     assert code.count(hopper.MARKERS) == 1
-    arguments = 0, 0, 0, Addresses()[LEADING:], 1.0, 1.0, tvm_ffi.convert(Params()), 0
+    addresses = [0] * len(variant.operands.present())
+    arguments = *addresses, 1.0, 1.0, 512, 512, 512, convert(Fixed(512, 1, Operands())), 0
     binary, _ = dry_launch(code, kernel.ptx, tmp_path, *arguments)
     assert (binary[:4], binary[49]) == (b"\x7fELF", 90)

@@ -13,9 +13,9 @@ from .params import Fixed, Params, derive, extent
 from .schedulers.maps import FastDivisor
 from .sm90.kernel import Sm90Kernel
 from .sm100.kernel import Sm100Kernel
-from .sm100.scales import describe_scales
 from .variant import Variant
 
+KERNELS = {"sm_90a": Sm90Kernel, "sm_100a": Sm100Kernel, "sm_103a": Sm100Kernel}
 _Map: TypeAlias = GridConstant[TensorMap]
 
 
@@ -45,7 +45,9 @@ def compile_kernel(variant: Variant, arch: str, options: str = "") -> Any:
     `source_rows` is ignored without a_idx. `fixed` comes from `convert`, and the rest are plain
     numbers, so a call converts nothing. Compiling needs no GPU, and is not thread-safe.
     """
-    kernel: Any = (Sm90Kernel if arch == "sm_90a" else Sm100Kernel)(variant)
+    if arch not in KERNELS:
+        raise ValueError(f"there is no CuTe kernel for {arch!r}, only for {', '.join(KERNELS)}")
+    kernel: Any = KERNELS[arch](variant)
     copies, names = kernel.tma_copies, variant.operands.present()
 
     def run(params: Params, *maps: Any) -> None:
@@ -73,7 +75,7 @@ def compile_kernel(variant: Variant, arch: str, options: str = "") -> Any:
         ]
         # An absent matrix borrows b's descriptor, which nothing then reads.
         maps = [maps[1] if descriptor is None else descriptor for descriptor in maps]
-        scale_maps = describe_scales(variant, params) if variant.block_scales else []
+        scale_maps = kernel.describe_scales(params)
         entry = hybrid_block_scaled_gemm if scale_maps else hybrid_gemm
         entry(_cast(params), *maps, *scale_maps).launch(
             grid=[Int32(params.clusters) * variant.cluster_size, 1, 1],

@@ -120,7 +120,7 @@ def _shape(variant: Variant, params: Params, name: str) -> tuple[Int, Int]:
     if name == "a":
         return m, k
     if name == "b":
-        return k >> 1 if variant.mixed_input else k, n
+        return k // variant.format.b_packing, n
     if name == "postact":
         return m, n >> 1 if variant.gated_product else n
     return m, 2 * n if variant.activation.gated and variant.epilogue == "dact" else n

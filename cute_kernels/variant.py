@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from math import gcd
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, Protocol
 
+from .formats.base import UNSCALED, Format, OutputFormat
 from .operands import Operands, Storage
 
 FP8 = "float8_e4m3fn"
@@ -12,8 +12,6 @@ FP8_E5M2 = "float8_e5m2"
 FP4_PAIR = "float4_e2m1fn_x2"  # a kernel counts K in these bytes
 ITEM_BYTES = {FP8: 1, "bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, "int64": 8}
 ITEM_BYTES |= {FP8_E5M2: 1, FP4_PAIR: 1}
-SCALE_K = 128  # FP8 operands change their fp32 scales at most this often along K
-QUANTIZED_BLOCKS = {"fp8_1x128": 128, "mxfp8": 32}  # what the epilogue can quantize to
 
 
 class Activation(Protocol):
@@ -26,21 +24,6 @@ class Activation(Protocol):
     def gated(self) -> bool: ...
 
     def bound(self, maths: Mapping[str, Any]) -> Callable[..., Any]: ...
-
-
-class BlockScales(NamedTuple):
-    """The one-byte scales of both operands, which Blackwell's tensor cores apply themselves."""
-
-    encoding: str  # "e8m0" or "e4m3"
-    values: int  # how many share a scale
-
-
-class MixedInput(NamedTuple):
-    """The one-byte scales of an FP4 b, which Hopper's consumers convert to bf16 in registers."""
-
-    encoding: str  # "e8m0" or "e4m3"
-    values: int  # how many share a scale
-    skewed: bool  # whether a column's scales may start off a 4-byte boundary
 
 
 @dataclass(frozen=True)
@@ -61,12 +44,8 @@ class Variant:
     gate_interleave: int | None = None
     symmetric: bool = False
     split_k: bool = False  # out holds one partial product per slice of K and group
-    # With FP8 operands: b has a scale per 128 columns, per column, or per column for all of K.
-    b_scales: Literal["block", "column", "fixed"] | None = None
-    block_scales: BlockScales | None = None
-    mixed_input: MixedInput | None = None
-    line_scales: bool = False  # Blackwell's FP8: an fp32 scale per row of a and per column of b
-    quantize_to: str | None = None  # of postact, or of out in "dact"
+    format: Format = UNSCALED  # of a and b
+    quantize_to: OutputFormat | None = None  # of postact, or of out in "dact"
 
     @property
     def cluster_size(self) -> int:
@@ -107,23 +86,6 @@ class Variant:
         return self.tile_n // 2 if self.gated_product else self.tile_n
 
     @property
-    def cols_per_scale(self) -> int:
-        """How many of a tile's columns are sure to share a scale of b."""
-        unbroken = self.tile_cols if self.gate_halves else self.tile_n
-        return gcd(64, unbroken) if self.b_scales == "block" else 1
-
-    @property
     def uses_copy_warps(self) -> bool:
         """Whether some loads go by cp.async: a gathered a, or scales."""
-        return bool(self.operands.a_idx or self.b_scales or self.mixed_input)
-
-    @property
-    def scale_words(self) -> int:
-        """The aligned words that hold one column's scales in one stage of an FP4 b."""
-        assert self.mixed_input
-        return self.tile_k // self.mixed_input.values // 4 + self.mixed_input.skewed
-
-    @property
-    def epilogue_view(self) -> "Variant":
-        """As the epilogue sees it. A mixed-input consumer takes half of the columns."""
-        return replace(self, tile_n=self.tile_n // 2) if self.mixed_input else self
+        return bool(self.operands.a_idx or self.format.scale_words(self))

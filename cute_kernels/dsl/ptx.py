@@ -96,6 +96,12 @@ def force_evaluation(value: Any) -> None:
     asm("{ .reg .pred p; setp.eq.s32 p, $0, -1; @p nanosleep.u32 0; }", as_word(value))
 
 
+def max_abs(largest: Any, value: Any) -> Any:
+    """``max(largest, abs(value))``, or NaN if either is."""
+    text = "{ .reg .f32 t; abs.f32 t, $2; max.NaN.f32 $0, $1, t; }"
+    return asm(text, Float32(largest), Float32(value), results=[Float32], pure=True)[0]
+
+
 def as_float(word: Any) -> Any:
     return word.bitcast(Float32)
 

@@ -121,7 +121,7 @@ class Epilogue:
             result = out if self._backward else postact
             if variant.operands.amax:
                 for (row, _), value in result.items():
-                    magnitudes[row] = vectors.max_abs(magnitudes[row], value)
+                    magnitudes[row] = ptx.max_abs(magnitudes[row], value)
             if variant.quantize_to:
                 result.update(quantize(self._warps, self._params, part, block, col, result))
             self._emit(part, block, col, out, postact)
@@ -134,7 +134,7 @@ class Epilogue:
             offset = first + row + self._warps.fragments.origin.row
             if variant.operands.amax:
                 magnitude = where(offset < part.rows, magnitudes[row], 0.0, Float32)
-                largest.set(vectors.max_abs(largest.get(), magnitude))
+                largest.set(ptx.max_abs(largest.get(), magnitude))
             if self._backward and variant.operands.row_scale:
                 self._store_row_sum(part, offset, row_sums[row])
 

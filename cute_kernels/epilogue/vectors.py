@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from cutlass import Float32, Int32, Int64, Uint32, cute
+from cutlass import Int32, Int64, Uint32, cute
 
 from ..dsl import ptx
 from ..dsl.control_flow import elect_one, when
@@ -29,11 +29,6 @@ def reduce_lanes(combine: Callable[[Any, Any], Any], value: Any, lanes: int) -> 
     for bit in range(lanes.bit_length() - 1):
         value = combine(value, cute.arch.shuffle_sync_bfly(value, 1 << bit))
     return value
-
-
-def max_abs(largest: Any, value: Any) -> Any:
-    text = "{ .reg .f32 t; abs.f32 t, $2; max.NaN.f32 $0, $1, t; }"
-    return ptx.asm(text, Float32(largest), Float32(value), results=[Float32], pure=True)[0]
 
 
 def atomic_amax(address: Any, magnitude: Any, dtype: str) -> None:

@@ -1,1 +1,1 @@
-"""What differs between quantized formats."""
+"""One file for each quantized format. Importing these does not import the DSL."""

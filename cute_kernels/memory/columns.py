@@ -5,7 +5,7 @@ Where gate and up are the two halves of b, a tile holds `tile_cols` gates and th
 
 from typing import Any
 
-from ..dsl.control_flow import where
+from .. import dsl
 from ..variant import Variant
 
 
@@ -15,11 +15,13 @@ def product_column(variant: Variant, n: Any, tile: Any, column: Any) -> tuple[An
         column = tile * variant.tile_n + column
         return column, column < n
     half, up = n >> 1, column >= variant.tile_cols
-    column = tile * variant.tile_cols + where(up, column - variant.tile_cols, column)
-    return where(up, column + half, column), column < half
+    column = tile * variant.tile_cols + dsl.control_flow.where(
+        up, column - variant.tile_cols, column
+    )
+    return dsl.control_flow.where(up, column + half, column), column < half
 
 
 def nearest_column(variant: Variant, n: Any, tile: Any, column: Any) -> Any:
     """As `product_column`, clamped to b's last column."""
     column, _ = product_column(variant, n, tile, column)
-    return where(column < n, column, n - 1)
+    return dsl.control_flow.where(column < n, column, n - 1)

@@ -16,8 +16,9 @@ from ..params import Params, extent
 from ..schedulers.queue import WorkTile
 from ..variant import ITEM_BYTES
 from .barriers import PipelineState, barrier_at
-from .pipeline import COPY_WARPS, MainloopPipeline
-from .scale_copies import ByteScales, FloatScales
+from .layout import COPY_WARPS, scale_bytes
+from .pipeline import MainloopPipeline
+from .scale_copies import ScaleLoader
 
 
 class _GatheredLines:
@@ -38,7 +39,7 @@ class _GatheredLines:
         self._copies = range(0, self._lines, 32 // lanes_per_line) if self._a_idx else []
         # The copies whose source offsets are precomputed, as many as registers allow.
         per_stage = pipeline.variant.grouping == "cu_seqlens_k" or len(self._copies) > 16
-        scaled = pipeline.variant.b_scales or pipeline.variant.mixed_input
+        scaled = scale_bytes(pipeline.variant)
         self._held = self._copies[: 0 if scaled else 8 if per_stage else 16]
 
     def fetch_indices(self, first: Any, end: Any) -> list[Any]:
@@ -93,14 +94,9 @@ def run_copy_warp(
     pipeline: MainloopPipeline, params: Params, tiles: Iterator[WorkTile], warp: Any
 ) -> None:
     """Fills every stage of `tiles`. `warp` counts from 0 to COPY_WARPS."""
-    variant, state, lines = (
-        pipeline.variant,
-        PipelineState(pipeline.stages),
-        _GatheredLines(pipeline, params, warp),
-    )
-    scales = None
-    if variant.b_scales or variant.mixed_input:
-        scales = (ByteScales if variant.mixed_input else FloatScales)(pipeline, params, warp)
+    variant, state = pipeline.variant, PipelineState(pipeline.stages)
+    lines = _GatheredLines(pipeline, params, warp)
+    scales = ScaleLoader(pipeline, params, warp) if scale_bytes(variant) else None
 
     def fill(start_of: Callable[[int], Any], first_inner: Any) -> None:
         state.wait_empty(pipeline.empty)

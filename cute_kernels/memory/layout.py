@@ -10,6 +10,8 @@ from ..variant import ITEM_BYTES, Variant
 
 ALIGNMENT = 1024  # the period of the widest swizzle
 SCALE_RUN = 8  # scales are fetched for this many stages at once: a sector of each row
+RUN_LINES = 32 // SCALE_RUN  # the rows or columns whose scales one instruction copies
+COPY_WARPS = 2
 _SWIZZLED_BITS = 0x70
 
 
@@ -80,7 +82,7 @@ class SmemLayout:
 def operand_layouts(variant: Variant) -> tuple[SmemLayout, SmemLayout]:
     """The layouts of a and of b in one pipeline stage."""
     halves = variant.gated_product and variant.gate_halves and variant.mma_ctas == 1
-    b_rows = variant.tile_k // 2 if variant.mixed_input else variant.tile_k
+    b_rows = variant.tile_k // variant.format.b_packing
     return (
         SmemLayout(variant.tile_m, variant.tile_k, variant.operands.a),
         SmemLayout(b_rows, variant.tile_n // variant.mma_ctas, variant.operands.b, halves),
@@ -88,8 +90,6 @@ def operand_layouts(variant: Variant) -> tuple[SmemLayout, SmemLayout]:
 
 
 def scale_bytes(variant: Variant) -> int:
-    """One stage's scales: a's, b's, and padding that puts successive stages in different banks."""
-    if variant.mixed_input:
-        return 4 * (variant.scale_words * variant.tile_n + 32 // SCALE_RUN)
-    words = variant.tile_m + variant.tile_n // variant.cols_per_scale
-    return 4 * (-(-words // 32) * 32 + 32 // SCALE_RUN) if variant.b_scales else 0
+    """One K tile's scales, and padding that puts successive K tiles in different banks."""
+    words = variant.format.scale_words(variant)
+    return 4 * (words + RUN_LINES) if words else 0

@@ -7,23 +7,21 @@ from cutlass import cute
 from ..schedulers.queue import WorkTile
 from ..variant import Variant
 from .barriers import BARRIER_BYTES, PipelineState, arrive, init_barriers
-from .layout import SCALE_RUN, operand_layouts, scale_bytes
-
-COPY_WARPS = 2
+from .layout import COPY_WARPS, SCALE_RUN, operand_layouts, scale_bytes
 
 
 class MainloopPipeline:
     """A stage is a's tile, then b's. Scales have a longer ring of their own, after the stages."""
 
-    def __init__(self, variant: Variant, count: int, base: Any, barriers: Any) -> None:
+    def __init__(self, variant: Variant, stages: int, base: Any, barriers: Any) -> None:
         self.variant = variant
-        self.stages = count
+        self.stages = stages
         self.a, self.b = operand_layouts(variant)
         self.stage_bytes = self.a.bytes + self.b.bytes
-        self.scale_stages = count + SCALE_RUN
+        self.scale_stages = stages + SCALE_RUN
         self.base = base
         self.full = barriers
-        self.empty = barriers + count * BARRIER_BYTES
+        self.empty = barriers + stages * BARRIER_BYTES
 
     def init(self, consumer_warps: int) -> None:
         copiers = 32 * COPY_WARPS if self.variant.uses_copy_warps else 0
@@ -31,10 +29,9 @@ class MainloopPipeline:
         # A multicast overwrites the peers' stages too, so their consumers must also be done.
         init_barriers(self.empty, self.stages, consumer_warps * self.variant.cluster_size)
 
-    def scales(self, stage: Any) -> tuple[Any, Any]:
-        """The addresses of a scale stage's scales: a's, which are one for each row, and b's."""
-        first = self.base + self.stages * self.stage_bytes + stage * scale_bytes(self.variant)
-        return first, first + (0 if self.variant.mixed_input else 4 * self.variant.tile_m)
+    def scales(self, stage: Any) -> Any:
+        """The address of a scale stage."""
+        return self.base + self.stages * self.stage_bytes + stage * scale_bytes(self.variant)
 
     def k_tiles(self, tile: WorkTile) -> Any:
         """The number of K tiles, and so of stages, in a work tile."""

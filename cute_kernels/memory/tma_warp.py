@@ -14,8 +14,6 @@ from .layout import operand_layouts
 from .pipeline import MainloopPipeline
 from .tma import Coord, TmaCopy, TmaOperands
 
-_HEAD_START = 256  # of K
-
 
 def operand_copies(variant: Variant) -> tuple[TmaCopy | None, TmaCopy]:
     """The TMA copies of a and of b. A gathered a has none."""
@@ -27,9 +25,8 @@ def operand_copies(variant: Variant) -> tuple[TmaCopy | None, TmaCopy]:
     # Where a tile is gates and then ups, the first CTA of a pair holds the gates.
     one_half = variant.mma_ctas > 1 and variant.gated_product and variant.gate_halves
     multicast = variant.cluster_m // variant.mma_ctas
-    return copy_a, TmaCopy(
-        b, ragged, multicast, overhang, one_half, prefetches_next_line=not variant.mixed_input
-    )
+    prefetches = variant.format.b_prefetches_next_line
+    return copy_a, TmaCopy(b, ragged, multicast, overhang, one_half, prefetches)
 
 
 def cta_mask(count: int, stride: int, index: Any, indices: int, step: int) -> Any:
@@ -74,22 +71,18 @@ def run_tma_warp(
         expected = pipeline.b.bytes + (copy_a.bytes(params.m, in_a) if copy_a else 0)
         for k_tile in loop(pipeline.k_tiles(tile)):
             k = tile.first_k + k_tile * variant.tile_k
-            base, full = (
-                pipeline.base + state.index * pipeline.stage_bytes,
-                state.barrier(pipeline.full),
-            )
+            base = pipeline.base + state.index * pipeline.stage_bytes
+            full = state.barrier(pipeline.full)
             state.wait_empty(pipeline.empty)
-            if variant.mixed_input:
-                # Conversion is slower than DRAM, so it should start early. Let the first stage and
-                # its scales land before more loads compete with them.
-                with when(issued.get() == _HEAD_START // variant.tile_k):
+            if head_start := variant.format.head_start:
+                with when(issued.get() == head_start // variant.tile_k):
                     cute.arch.mbarrier_wait(barrier_at(pipeline.full), 0)
                 issued.set(issued.get() + 1)
             with elect_one():
                 if load_more:  # first, as it adds to the bytes that the barrier expects
                     load_more(tile, k, state)
                 cute.arch.mbarrier_arrive_and_expect_tx(barrier_at(full), expected)
-                coord = in_b._replace(row=k >> 1 if variant.mixed_input else k)
+                coord = in_b._replace(row=k >> (variant.format.b_packing.bit_length() - 1))
                 copy_b.load(descriptors.b, coord, base + pipeline.a.bytes, full, m, same_cols)
                 if copy_a:
                     copy_a.load(descriptors.a, in_a._replace(col=k), base, full, n, same_rows)

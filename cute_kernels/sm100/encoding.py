@@ -1,5 +1,6 @@
 """The descriptors that tcgen05 instructions take, as the PTX ISA defines them. No DSL import."""
 
+from ..formats.block_scaled import BlockScaled
 from ..memory.layout import SmemLayout
 from ..variant import FP4_PAIR, FP8, FP8_E5M2, ITEM_BYTES, Variant
 
@@ -23,10 +24,10 @@ def operand_descriptor(layout: SmemLayout, k_major: bool) -> int:
 
 
 def mma_kind(variant: Variant) -> str:
-    if not variant.block_scales:
+    if not isinstance(variant.format, BlockScaled):
         return "f16" if ITEM_BYTES[variant.operands.a.dtype] == 2 else "f8f6f4"
     kind = "mxf4nvf4" if variant.operands.a.dtype == FP4_PAIR else "mxf8f6f4"
-    return f"{kind}.block_scale.block{variant.block_scales.values}"
+    return f"{kind}.block_scale.block{variant.format.block}"
 
 
 def instruction_descriptor(variant: Variant, scale_byte: int = 0) -> int:
@@ -39,8 +40,8 @@ def instruction_descriptor(variant: Variant, scale_byte: int = 0) -> int:
         17: variant.tile_n >> 3,
         24: (variant.tile_m * variant.mma_ctas) >> 4,
     }
-    if variant.block_scales:
-        fields |= {4: scale_byte, 23: variant.block_scales.encoding == "e8m0", 29: scale_byte}
+    if isinstance(variant.format, BlockScaled):
+        fields |= {4: scale_byte, 23: variant.format.encoding == "e8m0", 29: scale_byte}
     else:
         fields[4] = 1  # an fp32 accumulator
     return sum(value << bit for bit, value in fields.items())

@@ -9,6 +9,7 @@
 Accumulators stay in tensor memory, so one tile's epilogue runs beside the next tile's MMAs.
 """
 
+from functools import partial
 from typing import Any
 
 from cutlass import Int8, Int32, cute
@@ -18,10 +19,10 @@ from ..dsl.control_flow import elect_one, if_else, loop, when
 from ..epilogue.epilogue import Epilogue
 from ..epilogue.part import EpilogueWarps
 from ..epilogue.pipeline import EpiloguePipeline, epilogue_copies
+from ..formats.block_scaled import BlockScaled
 from ..memory.barriers import BARRIER_BYTES, init_barriers
 from ..memory.copy_warps import run_copy_warp
-from ..memory.layout import ALIGNMENT
-from ..memory.pipeline import COPY_WARPS
+from ..memory.layout import ALIGNMENT, COPY_WARPS
 from ..memory.smem_plan import CONTROL_BYTES
 from ..memory.tma import TmaOperands
 from ..memory.tma_warp import operand_copies, run_tma_warp
@@ -30,11 +31,10 @@ from ..schedulers.queue import QUEUE_BYTES, TileQueue
 from ..variant import Variant
 from . import tcgen05
 from .accumulators import BARRIERS, Accumulators, RowFragments, init_accumulators
-from .line_scales import LineScales
 from .mainloop import UmmaPipeline, multiply, relay
 from .pair import CtaPair
 from .resources import EPILOGUE_WARPS, WARP_ROWS, TensorMemory, plan_smem
-from .scales import Scales
+from .scales import Scales, describe_scales
 
 _TMA_WARP, _MMA_WARP, _SCHEDULER_WARP, _FIRST_COPY_WARP = range(EPILOGUE_WARPS, EPILOGUE_WARPS + 4)
 
@@ -61,6 +61,11 @@ class Sm100Kernel:
         self._inputs = EPILOGUE_WARPS * smem.buffers.load_stages
         self._allocation_at = self._inputs_at + self._inputs * BARRIER_BYTES
         assert self._allocation_at + 4 <= CONTROL_BYTES
+
+    def describe_scales(self, params: Params) -> list[Any]:
+        """On the host: the descriptors of scales that go by TMA, which `run` gets last."""
+        by_tma = isinstance(self.variant.format, BlockScaled)
+        return describe_scales(self.variant, params) if by_tma else []
 
     def run(self, params: Params, descriptors: TmaOperands, *of_scales: Any) -> None:
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
@@ -171,7 +176,7 @@ class Sm100Kernel:
         accumulators = self._accumulators()
         for tile in self._queue.tiles():
             part = epilogue.begin(tile, warp * WARP_ROWS)
-            scales = LineScales(params, part) if self.variant.line_scales else None
+            scaled = self.variant.format.load_epilogue_scales(self.variant, params, part)
             with accumulators.read(warp, idle=part.rows <= 0) as read:
-                epilogue.finish(part, scales.applied_to(read) if scales else read)
+                epilogue.finish(part, partial(scaled, read) if scaled else read)
         stores.wait_stores()

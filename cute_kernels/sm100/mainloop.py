@@ -12,7 +12,8 @@ from cutlass import Int32, cute
 
 from ..dsl.control_flow import elect_one, loop, when, where
 from ..memory.barriers import PipelineState, init_barriers
-from ..memory.pipeline import COPY_WARPS, MainloopPipeline
+from ..memory.layout import COPY_WARPS
+from ..memory.pipeline import MainloopPipeline
 from ..schedulers.queue import WorkTile
 from . import encoding, tcgen05
 from .accumulators import Accumulators

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from ..epilogue.buffers import EpilogueBuffers
+from ..formats.block_scaled import BlockScaled
 from ..memory.layout import operand_layouts
 from ..memory.smem_plan import SHARED_MEMORY, SmemPlan
 from ..variant import FP4_PAIR, ITEM_BYTES, Variant
@@ -22,13 +23,9 @@ ATOM_ROWS, ATOM_BYTES, ATOM_COLUMNS = 128, 512, 4
 
 def scale_atoms(variant: Variant) -> int:
     """How many atoms deep a stage is. That is also how many scales deep one MMA is."""
-    if not variant.block_scales:
+    if not isinstance(variant.format, BlockScaled):
         return 0
-    return (
-        MMA_K_BYTES
-        * (2 if variant.operands.a.dtype == FP4_PAIR else 1)
-        // variant.block_scales.values
-    )
+    return MMA_K_BYTES * (2 if variant.operands.a.dtype == FP4_PAIR else 1) // variant.format.block
 
 
 def stage_atoms(variant: Variant) -> int:
@@ -94,9 +91,13 @@ def _tile_reason(variant: Variant) -> str | None:
         return "tile_n must be 64, 128, 192 or 256"
     if variant.tile_k * ITEM_BYTES[variant.operands.a.dtype] != STAGE_K_BYTES:
         return f"tile_k must be {STAGE_K_BYTES} bytes deep"
-    if variant.block_scales and variant.tile_n % ATOM_ROWS:
+    if isinstance(variant.format, BlockScaled) and variant.tile_n % ATOM_ROWS:
         return "tile_n must be 128 or 256 with block scales"
-    if variant.block_scales and variant.gate_halves and variant.tile_cols % ATOM_ROWS:
+    if (
+        isinstance(variant.format, BlockScaled)
+        and variant.gate_halves
+        and variant.tile_cols % ATOM_ROWS
+    ):
         return "tile_n must be 256 with block scales where gate and up are halves"
     return None
 
@@ -105,7 +106,7 @@ def _cluster_reason(variant: Variant) -> str | None:
     sides = (variant.cluster_m, variant.cluster_n)
     if any(side not in (1, 2, 4, 8) for side in sides) or variant.cluster_size > 16:
         return "the sides of a cluster must be 1, 2, 4 or 8, with at most 16 CTAs in all"
-    if variant.block_scales and max(sides) > 4:
+    if isinstance(variant.format, BlockScaled) and max(sides) > 4:
         return "scales are multicast to at most 4 CTAs, so no side of a cluster may be longer"
     if variant.cluster_m % variant.mma_ctas:
         return "a 256-row MMA takes two CTAs, so cluster_m must be even"

@@ -22,8 +22,8 @@ from ..epilogue.part import EpilogueWarps
 from ..epilogue.pipeline import EpiloguePipeline, epilogue_copies
 from ..memory.barriers import BARRIER_BYTES, arrive, barrier_at, init_barriers
 from ..memory.copy_warps import run_copy_warp
-from ..memory.layout import ALIGNMENT
-from ..memory.pipeline import COPY_WARPS, MainloopPipeline
+from ..memory.layout import ALIGNMENT, COPY_WARPS
+from ..memory.pipeline import MainloopPipeline
 from ..memory.tma import TmaOperands
 from ..memory.tma_warp import operand_copies, run_tma_warp
 from ..params import Params
@@ -39,7 +39,9 @@ from .resources import (
     WARPS,
     consumer_rows,
     ctas_per_sm,
+    is_mixed_input,
     plan_smem,
+    promotes,
     registers,
 )
 
@@ -56,6 +58,10 @@ class Sm90Kernel:
         self.shared_memory, self.ctas_per_sm = smem.bytes, ctas_per_sm(variant)
         self.tma_copies = TmaOperands(*operand_copies(variant), *epilogue_copies(smem.buffers))
         self._consumers_per_tile = 1 if variant.pingpong else CONSUMERS
+
+    def describe_scales(self, params: Params) -> list[Any]:
+        """No scales go by TMA."""
+        return []
 
     def run(self, params: Params, descriptors: TmaOperands) -> None:
         """The kernel's body."""
@@ -81,7 +87,7 @@ class Sm90Kernel:
         base = Int32(cute.arch.get_dyn_smem(Int8, ALIGNMENT).toint())
         # Broadcast by a shuffle, or ptxas would reread a slow special register in every loop. The
         # FP8 loop is the exception: its instructions are then scheduled worse.
-        self._base = base if variant.b_scales else cute.arch.make_warp_uniform(base)
+        self._base = base if promotes(variant) else cute.arch.make_warp_uniform(base)
         # Offsets among the control words, which begin with the tile queue.
         stage_barriers = QUEUE_BYTES
         order = stage_barriers + 2 * smem.stages * BARRIER_BYTES
@@ -149,7 +155,7 @@ class Sm90Kernel:
             self._consumers_per_tile * buffers.row_split,
             self._base + smem.bias_at + index * buffers.bias_bytes,
             SwappedFragments(thread, buffers)
-            if self.variant.mixed_input
+            if is_mixed_input(self.variant)
             else WarpgroupFragments(thread),
             pipeline,
         )
@@ -166,13 +172,13 @@ class Sm90Kernel:
             mainloop = MixedInputMainloop(self._pipeline, params, index, warps.fragments)
         else:
             fragments = WarpgroupFragments(cute.arch.thread_idx()[0] & (WARPGROUP_THREADS - 1))
-            mainloop = (PromotingMainloop if variant.b_scales else Mainloop)(
+            mainloop = (PromotingMainloop if promotes(variant) else Mainloop)(
                 self._pipeline, first_row, warps.blocks, fragments, epilogue.deferred
             )
         order = OrderBarrier(self._order_barriers, index) if variant.pingpong else None
 
         def compute(tile: WorkTile) -> None:
-            if variant.mixed_input:
+            if is_mixed_input(variant):
                 part = epilogue.begin(tile._replace(n=tile.n * CONSUMERS + index), 0)
                 mainloop.run(tile)
             else:

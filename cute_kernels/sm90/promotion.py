@@ -14,6 +14,7 @@ from cutlass.cute.nvgpu import warpgroup
 
 from ..dsl import ptx
 from ..dsl.control_flow import Var, loop
+from ..formats.fp8_blocks import Fp8Blocks
 from ..memory.barriers import PipelineState
 from ..memory.pipeline import MainloopPipeline
 from .mainloop import Mainloop, clear
@@ -27,6 +28,8 @@ def _floats(address: Any, k_tiles: int) -> list[Any]:
 class PromotingMainloop(Mainloop):
     def __init__(self, pipeline: MainloopPipeline, *rest: Any) -> None:
         super().__init__(pipeline, *rest)
+        assert isinstance(pipeline.variant.format, Fp8Blocks)
+        self._format = pipeline.variant.format
         self._tile_scales = PipelineState(pipeline.scale_stages)  # at the next work tile's first
         self._partial = self._new_accumulator()
         if len(self._a) * len(self._b) > 1:
@@ -67,7 +70,7 @@ class PromotingMainloop(Mainloop):
             start_stage()
         on_issued()
         self._promote(*last, scales.index)
-        if pipeline.variant.b_scales == "fixed":
+        if self._format.b_scales == "fixed":
             self._scale_columns(blocks, scales.index)
         pipeline.release(previous_stage.get())
 
@@ -81,7 +84,9 @@ class PromotingMainloop(Mainloop):
 
     def _column_scales(self, stage: Any, piece: int) -> dict[int, Any]:
         """b's scale for each of this thread's columns of a piece."""
-        base, span = self._pipeline.scales(stage)[1], self._pipeline.variant.cols_per_scale
+        variant = self._pipeline.variant
+        base = self._pipeline.scales(stage) + self._format.b_offset(variant)
+        span = self._format.cols_per_scale(variant)
         first, cols = piece * self._cols, {col for _, col in self._fragments.cells(self._cols)}
         if span > 1:
             entries = {col: (first + col) // span for col in cols}
@@ -99,9 +104,9 @@ class PromotingMainloop(Mainloop):
         warpgroup.commit_group()
 
     def _promote(self, block: int, piece: int, stage: Any) -> None:
-        mode, partial, acc = self._pipeline.variant.b_scales, self._partial, self._acc[block][piece]
+        mode, partial, acc = self._format.b_scales, self._partial, self._acc[block][piece]
         top = self._first_row + block * BLOCK_ROWS + self._fragments.origin.row
-        rows = {r: _floats(self._pipeline.scales(stage)[0] + 4 * (top + r), 1)[0] for r in (0, 8)}
+        rows = {r: _floats(self._pipeline.scales(stage) + 4 * (top + r), 1)[0] for r in (0, 8)}
         cols = self._column_scales(stage, piece) if mode == "block" else {}
         warpgroup.wait_group(0)
         if mode == "column":

@@ -6,9 +6,11 @@ from functools import cache
 from itertools import product
 
 from ..epilogue.buffers import WARPGROUP_THREADS, EpilogueBuffers
+from ..formats.base import MixedInput
+from ..formats.fp8_blocks import SCALE_K, Fp8Blocks
 from ..memory.layout import ALIGNMENT, operand_layouts, scale_bytes
 from ..memory.smem_plan import SHARED_MEMORY, SmemPlan
-from ..variant import ITEM_BYTES, QUANTIZED_BLOCKS, SCALE_K, Variant
+from ..variant import ITEM_BYTES, Variant
 
 CONSUMERS = 2  # warpgroups
 WARPS = 4  # per warpgroup
@@ -20,27 +22,38 @@ _MAX_WITH_DEFERRED = 200
 _DRIVER_BYTES = 1024  # of shared memory, which each CTA takes beyond its own
 
 
+def is_mixed_input(variant: Variant) -> bool:
+    return isinstance(variant.format, MixedInput)
+
+
+def promotes(variant: Variant) -> bool:
+    """Whether each K tile goes through a scratch accumulator: see `promotion`."""
+    return isinstance(variant.format, Fp8Blocks)
+
+
 def consumer_rows(variant: Variant) -> int:
     return (
-        variant.tile_m if variant.pingpong or variant.mixed_input else variant.tile_m // CONSUMERS
+        variant.tile_m
+        if variant.pingpong or is_mixed_input(variant)
+        else variant.tile_m // CONSUMERS
     )
 
 
 def mma_cols(variant: Variant) -> int:
     """The width of one WGMMA. FP8 halves it where a second accumulator would not fit."""
     blocks = consumer_rows(variant) // BLOCK_ROWS
-    tight = variant.b_scales and (blocks + 1) * variant.tile_n // 2 > _MAX_ACCUMULATORS
+    tight = promotes(variant) and (blocks + 1) * variant.tile_n // 2 > _MAX_ACCUMULATORS
     return variant.tile_n // 2 if tight else variant.tile_n
 
 
 def _subtile_widths(variant: Variant) -> list[int]:
-    if variant.mixed_input:
+    if is_mixed_input(variant):
         return [32 if variant.gated_product else 64]
     if variant.symmetric:
         widths = [BLOCK_ROWS]
     elif variant.quantize_to:  # a subtile holds whole blocks, since they share a scale
         paired = variant.epilogue == "dact" and variant.gate_interleave is not None
-        widths = [max(32, QUANTIZED_BLOCKS[variant.quantize_to] // (2 if paired else 1))]
+        widths = [max(32, variant.quantize_to.block // (2 if paired else 1))]
     elif variant.activation.gated:
         widths = [32] if variant.gate_interleave == 32 else [32, 16]
     else:
@@ -55,7 +68,7 @@ def _with_deferred_store(buffers: EpilogueBuffers) -> EpilogueBuffers:
     plain = not (
         variant.operands.c or variant.operands.signals or variant.symmetric or variant.quantize_to
     )
-    lean = not (variant.b_scales or variant.split_k)
+    lean = not (promotes(variant) or variant.split_k)
     # Any narrower tile can hide its epilogue by ping-pong.
     if not (plain and lean and (variant.tile_m, variant.tile_n) == (128, 256)):
         return buffers
@@ -70,14 +83,14 @@ def _with_deferred_store(buffers: EpilogueBuffers) -> EpilogueBuffers:
 def ctas_per_sm(variant: Variant) -> int:
     """Two warps per warp scheduler cannot keep it busy converting b, but four can."""
     small = variant.tile_m <= 32 and variant.tile_n == 128
-    return 2 if variant.mixed_input and small else 1
+    return 2 if is_mixed_input(variant) and small else 1
 
 
 def registers(variant: Variant) -> tuple[int, int]:
     """setmaxnreg for the producer and the consumers. A thread is launched with 168, or 80."""
     if ctas_per_sm(variant) > 1:
         return 40, 96
-    if variant.b_scales == "fixed":
+    if variant.format == Fp8Blocks("fixed"):
         return 56, 224
     tight = consumer_rows(variant) * variant.tile_n > 128 * 128
     return (24, 240) if tight and not variant.uses_copy_warps else (40, 232)
@@ -92,8 +105,12 @@ def _epilogue_options(variant: Variant) -> Iterator[tuple[EpilogueBuffers, int]]
     # The backward epilogue waits for memory, so its warps do better unsynchronised.
     row_split = WARPS if backward and variant.tile_n <= 128 else 1
     rows, threads = min(BLOCK_ROWS, variant.tile_m) // row_split, WARPGROUP_THREADS // row_split
+    # A mixed-input consumer's epilogue sees its half of the columns as a whole tile.
+    seen = (
+        replace(variant, tile_n=variant.tile_n // CONSUMERS) if is_mixed_input(variant) else variant
+    )
     for shape in product(_subtile_widths(variant), inputs, outputs):
-        buffers = EpilogueBuffers(variant.epilogue_view, rows, *shape, threads, row_split=row_split)
+        buffers = EpilogueBuffers(seen, rows, *shape, threads, row_split=row_split)
         yield _with_deferred_store(buffers), CONSUMERS * row_split
 
 
@@ -146,7 +163,7 @@ def _mixed_input_reason(variant: Variant) -> str | None:
 
 def unsupported_reason(variant: Variant) -> str | None:
     """Why no kernel can be built with this tile and cluster, or None."""
-    if variant.mixed_input:
+    if is_mixed_input(variant):
         return _mixed_input_reason(variant)
     rows, shape = consumer_rows(variant), f"{variant.tile_m}×{variant.tile_n}"
     a, b = operand_layouts(variant)
@@ -156,12 +173,12 @@ def unsupported_reason(variant: Variant) -> str | None:
         return (
             f"tile_n={variant.tile_n} is over 256 or does not divide into the epilogue's subtiles"
         )
-    promoted = mma_cols(variant) // 2 if variant.b_scales else 0
+    promoted = mma_cols(variant) // 2 if promotes(variant) else 0
     if rows * variant.tile_n // 128 + promoted > _MAX_ACCUMULATORS:
         return f"a {shape} accumulator does not fit in registers"
     if a.item_bytes * variant.tile_k not in (128, 256, 512):
         return "tile_k must be 128, 256 or 512 bytes deep"
-    if variant.b_scales and variant.tile_k != SCALE_K:
+    if promotes(variant) and variant.tile_k != SCALE_K:
         return f"tile_k must be {SCALE_K} for FP8"
     if variant.cluster_m not in (1, 2) or variant.cluster_n not in (1, 2):
         return "each side of a cluster must be 1 or 2"

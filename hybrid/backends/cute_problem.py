@@ -9,13 +9,18 @@ import torch
 
 from ..activations import ACTIVATIONS
 from ..config import GemmConfig
+from ..cute_kernels.formats.base import UNSCALED, Format
+from ..cute_kernels.formats.block_scaled import Mxfp8Output
+from ..cute_kernels.formats.fp4_weights import Fp4Weights
+from ..cute_kernels.formats.fp8_blocks import Fp8BlockOutput, Fp8Blocks
 from ..cute_kernels.operands import Operands, Storage
 from ..cute_kernels.schedulers.maps import MAX_SEARCH, MAX_TILES
-from ..cute_kernels.variant import QUANTIZED_BLOCKS, MixedInput, Variant
+from ..cute_kernels.variant import Variant
 from ..formats import E2M1, FP32
 from ..problem import Epilogue, Grouping, Matrix, Problem, Scales, Vector
 
 TILE_KNOBS = ("tile_m", "tile_n", "tile_k", "cluster_m", "cluster_n", "pingpong")
+_OUTPUT_FORMATS = {each.name: each for each in (Fp8BlockOutput(), Mxfp8Output())}
 _MATRICES = ("a", "b", "c", "out", "postact")
 _MAX_EXTENT = 2**31 - 2**12  # coordinates are Int32, and a cluster's tile may overhang
 _MAX_PITCH = 2**32
@@ -124,13 +129,13 @@ def _decoding_flaw(problem: Problem) -> str | None:
     return None
 
 
-def _decoding(problem: Problem) -> MixedInput | None:
+def _decoding(problem: Problem) -> Fp4Weights | None:
     if not (problem.b_scales and decodes(problem)):
         return None
     format, scales = problem.b_scales.format, problem.b_scales.matrix
     assert format.block_k
     in_words = scales.aligned and scales.col_stride % 4 == scales.group_stride % 4 == 0
-    return MixedInput(format.scale.name, format.block_k, skewed=not in_words)
+    return Fp4Weights(format.scale.name, format.block_k, skewed=not in_words)
 
 
 def _operand_flaw(problem: Problem) -> str | None:
@@ -151,12 +156,12 @@ def _quantize_flaw(problem: Problem) -> str | None:
     if problem.quantize_to is None:
         return None
     name = problem.quantize_to.format.name
-    if name not in QUANTIZED_BLOCKS:
+    if name not in _OUTPUT_FORMATS:
         return f"the epilogue does not quantize to {name}"
     if (
         problem.has_halves
         and problem.epilogue is Epilogue.DACT
-        and problem.n % QUANTIZED_BLOCKS[name]
+        and problem.n % _OUTPUT_FORMATS[name].block
     ):
         return f"a block of {name} would straddle the gate and up halves"
     return None
@@ -171,6 +176,12 @@ def _b_scales(problem: Problem) -> Literal["block", "column", "fixed"] | None:
     # A tile's up columns start half of N on, which may be in the middle of a block.
     straddles = problem.has_halves and problem.epilogue is Epilogue.ACT and problem.n % 128
     return "column" if format.block_rows and straddles else "block"
+
+
+def _format(problem: Problem) -> Format:
+    """As Hopper multiplies a and b."""
+    b_scales = _b_scales(problem)
+    return Fp8Blocks(b_scales) if b_scales else _decoding(problem) or UNSCALED
 
 
 def flaw(problem: Problem) -> str | None:
@@ -239,9 +250,10 @@ def features(problem: Problem) -> Variant:
         grouping=problem.grouping.value,
         gate_interleave=problem.gate_interleave,
         symmetric=problem.symmetric,
-        b_scales=_b_scales(problem),
-        mixed_input=_decoding(problem),
-        quantize_to=problem.quantize_to.format.name if problem.quantize_to else None,
+        format=_format(problem),
+        quantize_to=_OUTPUT_FORMATS[problem.quantize_to.format.name]
+        if problem.quantize_to
+        else None,
     )
 
 
@@ -253,10 +265,7 @@ def _partial_products(variant: Variant) -> Variant:
         operands=Operands(out=Storage("float32"), **inputs),
         activation=ACTIVATIONS[None],
         split_k=True,
-        b_scales=variant.b_scales,
-        block_scales=variant.block_scales,
-        mixed_input=variant.mixed_input,
-        line_scales=variant.line_scales,
+        format=variant.format,
     )
 
 

@@ -6,8 +6,10 @@ from itertools import product
 from typing import Any
 
 from ..config import GemmConfig
+from ..cute_kernels.formats.block_scaled import BlockScaled
+from ..cute_kernels.formats.fp8_rowwise import Fp8Rowwise
 from ..cute_kernels.sm100 import resources
-from ..cute_kernels.variant import FP4_PAIR, ITEM_BYTES, BlockScales, Variant
+from ..cute_kernels.variant import FP4_PAIR, ITEM_BYTES, Variant
 from ..problem import Grouping, Problem
 from .cute_problem import TILE_KNOBS, configured, features, most_tiles, split_flaw
 from .cute_schedule import schedule_flaw, scheduled
@@ -24,10 +26,11 @@ def _values_per_item(needed: Variant) -> int:
 
 
 def _needed(problem: Problem) -> Variant:
-    format = problem.b_scales.format if problem.b_scales else None
-    scales = BlockScales(format.scale.name, format.block_k) if format and format.block_k else None
-    lines = bool(format and not scales)
-    return replace(features(problem), b_scales=None, block_scales=scales, line_scales=lines)
+    if problem.b_scales is None:
+        return features(problem)
+    format = problem.b_scales.format
+    scaled = BlockScaled(format.scale.name, format.block_k) if format.block_k else Fp8Rowwise()
+    return replace(features(problem), format=scaled)
 
 
 def _configured(needed: Variant, config: GemmConfig) -> Variant:

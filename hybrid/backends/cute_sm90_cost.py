@@ -9,7 +9,7 @@ from math import exp, pi, sin
 from typing import NamedTuple
 
 from ..cute_kernels.epilogue.buffers import EpilogueBuffers
-from ..cute_kernels.sm90.resources import BLOCK_ROWS, ctas_per_sm, plan_smem
+from ..cute_kernels.sm90.resources import BLOCK_ROWS, ctas_per_sm, is_mixed_input, plan_smem
 from ..cute_kernels.variant import ITEM_BYTES, Variant
 from ..problem import Grouping, Problem
 
@@ -145,7 +145,7 @@ def _decoding_nanoseconds(problem: Problem, variant: Variant, split_k: int, rate
 
 
 def nanoseconds(problem: Problem, variant: Variant, split_k: int, rates: Rates = RATES) -> float:
-    if variant.mixed_input:
+    if is_mixed_input(variant):
         return _decoding_nanoseconds(problem, variant, split_k, rates)
     groups, ragged = problem.groups, problem.grouping is Grouping.VARLEN_M
     m = problem.m / groups if ragged else problem.m

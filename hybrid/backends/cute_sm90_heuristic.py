@@ -7,6 +7,7 @@ from itertools import product
 
 from ..config import GemmConfig
 from ..cute_kernels.sm90 import resources
+from ..cute_kernels.sm90.resources import is_mixed_input, promotes
 from ..cute_kernels.variant import Variant
 from ..problem import Problem
 from .cute_problem import TILE_KNOBS, configured, features, split_flaw
@@ -69,7 +70,9 @@ def _candidates(
     }
     splits = (wanted.split_k,) if wanted.split_k else _SPLITS if splittable else (1,)
     found, reason = {}, None
-    defaults = FP4_DEFAULTS if needed.mixed_input else FP8_DEFAULTS if needed.b_scales else DEFAULTS
+    defaults = (
+        FP4_DEFAULTS if is_mixed_input(needed) else FP8_DEFAULTS if promotes(needed) else DEFAULTS
+    )
     for default, split_k in product(defaults, splits):
         config = replace(default, **fixed, split_k=split_k)
         small = default.tile_n in _SPLIT_TILE_N and default.cluster_n == 1

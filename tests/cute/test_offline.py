@@ -12,6 +12,7 @@ import triton
 from hybrid import GemmConfig, explain
 from hybrid._rehearsal import TARGETS, kernels, problems
 from hybrid.backends import cute_sm90
+from hybrid.cute_kernels.sm90.resources import is_mixed_input
 from hybrid.problem import Operands
 
 from .families import FAMILIES, QUANTIZED, ints
@@ -35,8 +36,8 @@ def assert_good_code(variant, folder):
     sass = dump("-sass", cubin)
     # When ptxas cannot prove that the accumulators are left alone, it waits after every WGMMA.
     multiplies, waits = len(re.findall(r"\b[HQ]GMMA\.", sass)), sass.count("WARPGROUP.DEPBAR")
-    # Each of the decoding loop's two paths also waits at the end of a stage.
-    most = max(multiplies // 2, 2) + (2 if variant.mixed_input else 0)
+    # Each of the mixed-input loop's two paths also waits at the end of a stage.
+    most = max(multiplies // 2, 2) + (2 if is_mixed_input(variant) else 0)
     assert 0 < waits <= most, f"{variant}: {waits} waits, {multiplies} WGMMAs"
     assert "UTMALDG" in sass and "UTMASTG" in sass
     spilled = int(re.search(r"STACK:(\d+)", dump("-res-usage", cubin))[1])

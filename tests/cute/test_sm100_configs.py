@@ -9,6 +9,7 @@ import hybrid
 from hybrid import GemmConfig, _selftest_record, dispatch, ops
 from hybrid._rehearsal import TARGETS, kernels, problems
 from hybrid.backends import cute_sm100
+from hybrid.cute_kernels.formats.block_scaled import BlockScaled
 from hybrid.cute_kernels.memory.layout import operand_layouts
 from hybrid.cute_kernels.sm100 import encoding, resources
 from hybrid.ops import _execute
@@ -52,7 +53,7 @@ def test_every_config_that_can_be_chosen_fits_the_sm(name):
         tensor = resources.TensorMemory.of(variant)
         assert tensor.allocated in (128, 256, 512)
         assert 2 * variant.tile_n + (0 if tensor.overlapped else tensor.scales) <= tensor.allocated
-        assert bool(tensor.scales) == bool(variant.block_scales)
+        assert bool(tensor.scales) == isinstance(variant.format, BlockScaled)
         assert tensor.scales < variant.tile_n
 
 

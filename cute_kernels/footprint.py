@@ -4,10 +4,23 @@ import hashlib
 import os
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
+
+
+@cache
+def _temporary() -> TemporaryDirectory[str]:
+    return TemporaryDirectory(prefix="hybrid-")
 
 
 def folder() -> Path:
-    return Path(os.environ.get("HYBRID_CACHE_DIR") or "~/.cache/hybrid").expanduser()
+    """A user with no home gets a private folder that lasts as long as the process.
+
+    Entries hold code, so a shared folder with a predictable name would not be safe.
+    """
+    try:
+        return Path(os.environ.get("HYBRID_CACHE_DIR") or "~/.cache/hybrid").expanduser()
+    except RuntimeError:
+        return Path(_temporary().name)
 
 
 @cache

@@ -3,15 +3,27 @@
 Kernels are traced without the DSL's source rewriting. Python's own ``if`` and ``for`` therefore act
 at compile time, and only the constructs here branch or loop on the GPU. A value that must outlive a
 branch or an iteration lives in a `Var`.
+
+Start a loop's generator in the ``for`` statement itself, and keep it in no variable. An exception
+then closes it in order with the enclosing blocks, which leaves the DSL fit for another compile.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from cutlass import Boolean, Int32, LoopUnroll, cute
-from cutlass._mlir import ir
-from cutlass._mlir.dialects import arith, scf
+from cutlass import (
+    Boolean,
+    Int32,
+    LoopUnroll,
+    cute,
+    for_generate,
+    select_,
+    while_generate,
+    yield_out,
+)
+
+from . import private
 
 
 class Var:
@@ -29,16 +41,9 @@ class Var:
         self._cell[0] = self._dtype(value)
 
 
-@contextmanager
-def _inside(block: Any) -> Iterator[None]:
-    with ir.InsertionPoint(block):
-        yield
-        scf.yield_([])
-
-
 def when(condition: Any) -> AbstractContextManager[None]:
     """``with when(c):`` runs its body where c holds."""
-    return _inside(scf.IfOp(Boolean(condition).ir_value()).then_block)
+    return private.branch(condition, has_else=False)[0]
 
 
 @contextmanager
@@ -52,33 +57,35 @@ def elect_one() -> Iterator[None]:
 
 def if_else(condition: Any) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
     """The two arms of one branch, as context managers. Enter both."""
-    branch = scf.IfOp(Boolean(condition).ir_value(), has_else=True)
-    return _inside(branch.then_block), _inside(branch.else_block)
+    then, otherwise = private.branch(condition, has_else=True)
+    return then, otherwise
 
 
 def loop(count: Any) -> Iterator[Any]:
     """``for i in loop(n):`` is a run-time loop that is not unrolled."""
-    op = scf.ForOp(*(Int32(bound).ir_value() for bound in (0, count, 1)))
-    op.attributes["loop_annotation"] = LoopUnroll(count=1)
-    with _inside(op.body):
-        yield Int32(op.induction_variable)
+    for i in for_generate(Int32(count), unroll=LoopUnroll(count=1)):
+        yield Int32(i)
+        yield_out()
 
 
 def while_loop(fetch: Callable[[], tuple[Any, Sequence[Any]]], count: int) -> Iterator[list[Any]]:
     """Loops over the `count` Int32 values that `fetch` returns, while its first result holds."""
-    types = [Int32.mlir_type] * count
-    op = scf.WhileOp(types, [])
-    with ir.InsertionPoint(op.before.blocks.append()):
+    fetched = [Var(0) for _ in range(count)]
+
+    def condition() -> Any:
         more, values = fetch()
-        scf.ConditionOp(Boolean(more).ir_value(), [Int32(value).ir_value() for value in values])
-    body = op.after.blocks.append(*types)
-    with _inside(body):
-        yield [Int32(argument) for argument in body.arguments]
+        for register, value in zip(fetched, values, strict=True):
+            register.set(value)
+        return Boolean(more).ir_value()
+
+    with while_generate([], condition):
+        yield [register.get() for register in fetched]
+        yield_out()
 
 
 def where(condition: Any, if_true: Any, if_false: Any, dtype: Any = Int32) -> Any:
     values = (Boolean(condition), dtype(if_true), dtype(if_false))
-    return dtype(arith.select(*(value.ir_value() for value in values)))
+    return dtype(select_(*(value.ir_value() for value in values)))
 
 
 def clamp(x: Any, low: Any, high: Any) -> Any:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from cutlass import Float32, Int16, Int32, Int64
-from cutlass._mlir.dialects import llvm
 
 from ..variant import FP8, FP8_E5M2
+from . import private
 
 _CONSTRAINTS = {Int16: "h", Int32: "r", Int64: "l", Float32: "f"}
 _HALF_TYPES = {"bfloat16": "bf16", "float16": "f16"}
@@ -21,19 +21,7 @@ def asm(text: str, *inputs: Any, results: Sequence[Any] = (), pure: bool = False
     constraints = ["=" + _CONSTRAINTS[dtype] for dtype in results]
     constraints += [_CONSTRAINTS[type(value)] for value in inputs]
     constraints += [] if pure else ["~{memory}"]
-    types = [dtype.mlir_type for dtype in results]
-    packed = len(types) > 1
-    returned = llvm.inline_asm(
-        llvm.StructType.get_literal(types) if packed else next(iter(types), None),
-        [value.ir_value() for value in inputs],
-        text,
-        ",".join(constraints),
-        has_side_effects=not pure,
-    )
-    return [
-        dtype(llvm.extractvalue(dtype.mlir_type, returned, [i]) if packed else returned)
-        for i, dtype in enumerate(results)
-    ]
+    return private.inline_asm(text, ",".join(constraints), inputs, results, pure)
 
 
 def operands(first: int, count: int) -> str:

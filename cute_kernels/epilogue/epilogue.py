@@ -37,6 +37,11 @@ def _scaled(value: Any, scale: Any) -> Any:
     return value if scale is None else value * scale
 
 
+def _times_beta(value: Any, beta: Any) -> Any:
+    """A beta of 0 keeps out even NaN."""
+    return value if beta is None else where(beta == 0.0, 0.0, value * beta, Float32)
+
+
 class Epilogue:
     def __init__(
         self,
@@ -163,7 +168,8 @@ class Epilogue:
         dpreact, postact = {}, {}
         for cell in self._gates.cells:
             sources, row = self._gates.sources(cell), cell[0]
-            value, *slopes = self._activation(*(_scaled(preact[s], part.beta) for s in sources))
+            inputs = (_times_beta(preact[source], part.beta) for source in sources)
+            value, *slopes = self._activation(*inputs)
             gradient = _scaled(product[cell], part.alpha)
             row_sums[row] = row_sums[row] + gradient * value
             postact[cell] = _scaled(value, scales[row])

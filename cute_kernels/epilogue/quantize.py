@@ -2,15 +2,33 @@
 
 from collections import defaultdict
 from functools import reduce
+from typing import Any
 
 from cutlass import Float32, cute
 
 from ..dsl import ptx
-from ..dsl.control_flow import when
+from ..dsl.control_flow import when, where
 from ..params import Params
 from .fragment import Cell, Values
 from .part import EpilogueWarps, TilePart, in_preact
 from .vectors import reduce_lanes
+
+_SPAN = 16  # the output's width is a multiple of this, since TMA stores whole 16-byte pieces
+
+
+def _amax(block: Values, cols_left: Any) -> Any:
+    """Of this thread's cells of a block, in the columns that exist.
+
+    Past the edge, the accumulator can hold the products of other columns of b.
+    """
+    spans: dict[int, list[Any]] = defaultdict(list)
+    for (_, col), value in block.items():
+        spans[col // _SPAN * _SPAN].append(value)
+    start, amax = min(spans), Float32(0.0)
+    for col in sorted(spans):
+        wider = reduce(ptx.max_abs, spans[col], amax)
+        amax = wider if col == start else where(col - start < cols_left, wider, amax, Float32)
+    return amax
 
 
 def quantize(
@@ -34,12 +52,12 @@ def quantize(
         blocks[r, c // width * width][r, c] = value
     scaled, lanes = {}, warps.fragments.row_lanes
     for (r, c), members in blocks.items():
-        amax = reduce(ptx.max_abs, members.values(), Float32(0.0))
+        half, c = divmod(c, buffers.cols) if halves else (0, c)
+        row, first = coord.row + warps.fragments.origin.row + r, coord.col + c
+        amax = _amax(members, cols - first)
         scale, reciprocal = format.scale(reduce_lanes(ptx.max_abs, amax, lanes))
         scaled.update({cell: value * reciprocal for cell, value in members.items()})
 
-        half, c = divmod(c, buffers.cols) if halves else (0, c)
-        row, first = coord.row + warps.fragments.origin.row + r, coord.col + c
         index = (first + half * cols) >> (width.bit_length() - 1)
         offset = strides.group * coord.group + strides.row * row + strides.col * index
         with when((row < coord.end) & (first < cols) & ((cute.arch.lane_idx() & (lanes - 1)) == 0)):

@@ -5,7 +5,7 @@ lines of a's tile. Its lanes hold those lines' indices in a, 32 to a register, w
 that reads as zeros.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from cutlass import Int32, Int64, Uint32, cute
@@ -91,7 +91,7 @@ class _GatheredLines:
 
 
 def run_copy_warp(
-    pipeline: MainloopPipeline, params: Params, tiles: Iterator[WorkTile], warp: Any
+    pipeline: MainloopPipeline, params: Params, tiles: Iterable[WorkTile], warp: Any
 ) -> None:
     """Fills every stage of `tiles`. `warp` counts from 0 to COPY_WARPS."""
     variant, state = pipeline.variant, PipelineState(pipeline.stages)

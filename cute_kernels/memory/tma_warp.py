@@ -1,6 +1,6 @@
 """The TMA warp: the producer that loads a and b into the mainloop's pipeline."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from cutlass import Int32, cute
@@ -44,7 +44,7 @@ def run_tma_warp(
     pipeline: MainloopPipeline,
     params: Params,
     descriptors: TmaOperands,
-    tiles: Iterator[WorkTile],
+    tiles: Iterable[WorkTile],
     load_more: Callable[[WorkTile, Any, PipelineState], None] | None = None,
 ) -> PipelineState:
     """Loads every K tile of `tiles`, and returns the final pipeline state.

@@ -1,7 +1,7 @@
 """The scheduler warp, and the shared-memory queue through which it hands out work tiles.
 
 One warp of a cluster's first CTA draws work indices, maps them to tiles and publishes each tile to
-the whole cluster. All other warps only iterate over `TileQueue.tiles`, so none of them knows which
+the whole cluster. All other warps only iterate over the `TileQueue`, so none of them knows which
 work source or tile map is in use.
 """
 
@@ -109,7 +109,7 @@ def _split_evenly(tile: WorkTile, m: Any, tile_m: int) -> WorkTile:
 
 
 class TileQueue:
-    """`readers` warps of each CTA must iterate over `tiles` to the end.
+    """`readers` warps of each CTA must iterate over it to the end.
 
     `splits_tail` is for kernels that skip the empty half of a tile: see `_split_evenly`.
     """
@@ -152,7 +152,7 @@ class TileQueue:
         cute.arch.sync_warp()  # see `elect_one`
         state.advance()
 
-    def tiles(self) -> Iterator[WorkTile]:
+    def __iter__(self) -> Iterator[WorkTile]:
         variant, state = self._variant, PipelineState(_STAGES)
 
         def receive() -> tuple[Any, list[Any]]:

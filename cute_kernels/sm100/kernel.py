@@ -146,10 +146,10 @@ class Sm100Kernel:
             self._queue.schedule(params)
         if self.variant.uses_copy_warps:
             with when((warp >= _FIRST_COPY_WARP) & (warp < self._warps)):
-                run_copy_warp(self._pipeline, params, self._queue.tiles(), warp - _FIRST_COPY_WARP)
+                run_copy_warp(self._pipeline, params, self._queue, warp - _FIRST_COPY_WARP)
 
     def _load(self, params: Params, descriptors: TmaOperands, scales: Scales | None) -> None:
-        pipeline, tiles, more = self._pipeline, self._queue.tiles(), scales.load if scales else None
+        pipeline, tiles, more = self._pipeline, self._queue, scales.load if scales else None
         state = run_tma_warp(pipeline, params, descriptors, tiles, more)
         cute.arch.griddepcontrol_launch_dependents()
         # The last commits arrive when they will. This CTA must still be there.
@@ -160,10 +160,10 @@ class Sm100Kernel:
     def _multiply(self, scales: Scales | None) -> None:
         leader, second = if_else(self._pair.leads)
         with leader:
-            multiply(self._pipeline, scales, self._accumulators(), self._queue.tiles())
+            multiply(self._pipeline, scales, self._accumulators(), self._queue)
         with second:
             if self._pair.size > 1:
-                relay(self._pipeline, self._pair, self._queue.tiles())
+                relay(self._pipeline, self._pair, self._queue)
 
     def _finish(self, warp: Any, params: Params, descriptors: TmaOperands) -> None:
         smem, buffers = self._smem, self._smem.buffers
@@ -174,7 +174,7 @@ class Sm100Kernel:
         warps = EpilogueWarps(cute.arch.lane_idx(), 1, EPILOGUE_WARPS, bias, RowFragments(), stores)
         epilogue = Epilogue(buffers, warps, params, descriptors)
         accumulators = self._accumulators()
-        for tile in self._queue.tiles():
+        for tile in self._queue:
             part = epilogue.begin(tile, warp * WARP_ROWS)
             scaled = self.variant.format.load_epilogue_scales(self.variant, params, part)
             with accumulators.read(warp, idle=part.rows <= 0) as read:

@@ -5,7 +5,7 @@ second CTA's MMA warp issues nothing: it forwards each completion, as one more a
 leader's full barrier. tcgen05.commit then arrives at the empty barriers of the whole cluster.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from cutlass import Int32, cute
@@ -37,7 +37,7 @@ class UmmaPipeline(MainloopPipeline):
         )
 
 
-def relay(pipeline: UmmaPipeline, pair: CtaPair, tiles: Iterator[WorkTile]) -> None:
+def relay(pipeline: UmmaPipeline, pair: CtaPair, tiles: Iterable[WorkTile]) -> None:
     """Runs the MMA warp of a pair's second CTA."""
     state = PipelineState(pipeline.stages)
     for tile in tiles:
@@ -65,7 +65,7 @@ def multiply(
     pipeline: UmmaPipeline,
     scales: Scales | None,
     accumulators: Accumulators,
-    tiles: Iterator[WorkTile],
+    tiles: Iterable[WorkTile],
 ) -> None:
     """Runs the MMA warp of a leader CTA."""
     variant, state = pipeline.variant, PipelineState(pipeline.stages)

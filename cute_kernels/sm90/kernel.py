@@ -127,7 +127,7 @@ class Sm90Kernel:
     def _produce(self, warp: Any, params: Params, descriptors: TmaOperands) -> None:
         """The producer warpgroup."""
         with when(warp == _TMA_WARP):
-            run_tma_warp(self._pipeline, params, descriptors, self._queue.tiles())
+            run_tma_warp(self._pipeline, params, descriptors, self._queue)
             # Late, or the next kernel would sit waiting on the SMs that sm_count left free.
             cute.arch.griddepcontrol_launch_dependents()
         first_cta = (cute.arch.block_idx()[0] & (self.variant.cluster_size - 1)) == 0
@@ -135,7 +135,7 @@ class Sm90Kernel:
             self._queue.schedule(params)
         if self.variant.uses_copy_warps:
             with when(warp >= _FIRST_COPY_WARP):
-                run_copy_warp(self._pipeline, params, self._queue.tiles(), warp - _FIRST_COPY_WARP)
+                run_copy_warp(self._pipeline, params, self._queue, warp - _FIRST_COPY_WARP)
 
     def _epilogue_warps(self, warp: Any) -> EpilogueWarps:
         """The warps that run this warp's epilogue with it: its warpgroup, or itself alone."""
@@ -193,7 +193,7 @@ class Sm90Kernel:
             epilogue.finish(part, mainloop.read)
 
         owner = Var(0)  # the ping-pong consumer that takes the next tile
-        for tile in self._queue.tiles():
+        for tile in self._queue:
             if not variant.pingpong:
                 compute(tile)
                 continue

@@ -29,6 +29,22 @@ def upgrade_the_dsl():
     cutlass.__version__ += ".1"
 
 
+def lose_the_home_folder():
+    del os.environ["HYBRID_CACHE_DIR"]
+    os.path.expanduser = lambda path: path  # as it does for a user with no passwd entry or HOME
+
+
+def delete_an_entry_as_it_is_loaded():
+    real = cute.runtime.load_module
+
+    def load_module(path, **options):
+        cute.runtime.load_module = real
+        os.remove(path)
+        return real(path, **options)
+
+    cute.runtime.load_module = load_module
+
+
 def main(source, folder, compiles, prepare, delay):
     sys.path.insert(0, str(source))
     os.environ["HYBRID_CACHE_DIR"] = str(folder)

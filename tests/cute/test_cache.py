@@ -1,6 +1,8 @@
 """The disk cache survives crowds, a killed writer, damage, read-only folders and upgrades."""
 
 import multiprocessing
+import platform
+import re
 import shutil
 import signal
 import subprocess
@@ -22,6 +24,9 @@ user = pytest.importorskip("tests.cute.cache_user")
 pytestmark = pytest.mark.offline
 
 PACKAGE = Path(hybrid.__file__).parent
+ROWS, COLS = Storage("bfloat16"), Storage("bfloat16", row_major=False)
+OPERANDS = Operands(ROWS, COLS, ROWS, table=Storage("int32"))
+SMALL = Variant(OPERANDS, ACTIVATIONS[None], 64, 64, 64, pingpong=True)
 context = multiprocessing.get_context("forkserver")
 
 
@@ -92,17 +97,80 @@ def test_an_upgrade_compiles_again(machine):
     assert machine.compiles() == 0
 
 
-def test_threads_compile_real_kernels_once_each(tmp_path, monkeypatch):
+def test_an_entry_deleted_between_the_check_and_the_load_is_compiled_again(machine):
+    assert machine.compiles() == 1
+    assert machine.compiles(user.delete_an_entry_as_it_is_loaded) == 1
+    assert machine.compiles() == 0
+
+
+def test_a_user_needs_no_home_folder(machine):
+    assert machine.compiles(user.lose_the_home_folder) == 1
+    assert not machine.cache.exists()
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """The real module, with nothing cached."""
     from hybrid.cute_kernels import cache
 
-    compiled, real = [], cache.compile_kernel
     monkeypatch.setenv("HYBRID_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cache, "_loaded", {})
+    return cache
+
+
+def test_each_machine_type_has_its_own_entries(cache, monkeypatch):
+    monkeypatch.setattr(cache, "_toolchain", cache._toolchain.__wrapped__)
+    here = cache.entry(SMALL, "sm_90a")
+    monkeypatch.setattr(platform, "machine", lambda: "another")
+    assert cache.entry(SMALL, "sm_90a") != here
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 code")
+@pytest.mark.skipif(not shutil.which("objdump"), reason="needs objdump")
+def test_an_entry_runs_on_any_x86_cpu(cache):
+    cache.load_kernel(SMALL, "sm_90a")
+    code = subprocess.check_output(["objdump", "-d", cache.entry(SMALL, "sm_90a")], text=True)
+    used = set(re.findall(r"\t([a-z]\w*) ", code))
+    assert "mov" in used
+    later = r"v\w+|k\w+|s[ah][lr]x|rorx|mulx|andn|bzhi|bextr|lzcnt|popcnt|pinsr[bdq]|pextr[bdq]"
+    assert not [name for name in used if re.fullmatch(later, name)]
+
+
+def test_ctrl_c_never_lands_inside_the_compiler(cache, monkeypatch):
+    real, finished = cache.compile_kernel, []
+
+    def interrupted(*arguments):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        finished.append(real(*arguments))
+        return finished[0]
+
+    monkeypatch.setattr(cache, "compile_kernel", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        cache.load_kernel(SMALL, "sm_90a")
+    assert callable(cache.load_kernel(SMALL, "sm_90a")) and len(finished) == 1
+
+
+def test_a_retry_works_after_running_out_of_memory(cache, monkeypatch):
+    def fail(*_, **__):
+        raise MemoryError
+
+    errors = []  # as a notebook keeps them, with their frames
+    for name in (
+        "hybrid.cute_kernels.memory.tma.load_box",  # inside the TMA warp's loops
+        "hybrid.cute_kernels.epilogue.pipeline.EpiloguePipeline.emit",
+        "cutlass.cute.runtime.load_module",
+    ):
+        with monkeypatch.context() as patch, pytest.raises(MemoryError) as caught:
+            patch.setattr(name, fail)
+            cache.load_kernel(SMALL, "sm_90a")
+        errors.append(caught)
+    assert callable(cache.load_kernel(SMALL, "sm_90a"))
+
+
+def test_threads_compile_real_kernels_once_each(cache, monkeypatch):
+    compiled, real = [], cache.compile_kernel
     monkeypatch.setattr(cache, "compile_kernel", lambda v, *r: compiled.append(v) or real(v, *r))
-    rows, cols = Storage("bfloat16", True), Storage("bfloat16", False)
-    operands = Operands(rows, cols, rows, table=Storage("int32"))
-    small = Variant(operands, ACTIVATIONS[None], 64, 64, 64, pingpong=True)
-    variants = [small, replace(small, tile_n=32)] * 4
+    variants = [SMALL, replace(SMALL, tile_n=32)] * 4
     together = threading.Barrier(len(variants))
 
     def load(variant):
@@ -115,7 +183,7 @@ def test_threads_compile_real_kernels_once_each(tmp_path, monkeypatch):
     assert list(map(id, loaded)) == [id(loaded[0]), id(loaded[1])] * 4
 
     cache._loaded.clear()
-    assert callable(cache.load_kernel(small, "sm_90a")) and len(compiled) == 2
+    assert callable(cache.load_kernel(SMALL, "sm_90a")) and len(compiled) == 2
 
 
 WITHOUT_THE_DSL = """

@@ -78,7 +78,7 @@ class Core:
 
 
 def dry_launch(code, ptx, folder, *arguments):
-    """Calls an object file. Returns the start of the binary it loads, and its tensor maps."""
+    """Calls an object file. Returns the start of its binary, its tensor maps and its CTAs."""
     import tvm_ffi
 
     (folder / "launch.o").write_bytes(code)
@@ -88,12 +88,11 @@ def dry_launch(code, ptx, folder, *arguments):
     parameters = re.findall(r"\.param\s[^,)]*", ptx[ptx.index(".entry") :].partition("{")[0])
     seen = []
 
-    @CFUNCTYPE(None, c_void_p, POINTER(c_void_p))
-    def on_launch(binary, values):
+    @CFUNCTYPE(None, c_void_p, POINTER(c_void_p), c_uint32)
+    def on_launch(binary, values, ctas):
         maps = [i for i, parameter in enumerate(parameters) if ".align 64" in parameter]
-        seen.append(
-            (ctypes.string_at(binary, 64), [ctypes.string_at(values[i], 128) for i in maps])
-        )
+        encoded = [ctypes.string_at(values[i], 128) for i in maps]
+        seen.append((ctypes.string_at(binary, 64), encoded, ctas))
 
     _set_callback(library, "on_launch", on_launch)
     tvm_ffi.load_module(str(path))[SYMBOL](*arguments)

@@ -87,7 +87,7 @@ def test_quacks_host_code_loads_the_hopper_cubin(name, boxes, core, tmp_path):
     kernel = quack_gemms.kernel(name)
     code, _ = kernel.for_hopper()
     assert code.count(hopper.MARKERS) == 1
-    binary, maps = dry_launch(code, kernel.ptx, tmp_path, *[1 << 40] * 5, CLUSTERS, 0)
+    binary, maps, _ = dry_launch(code, kernel.ptx, tmp_path, *[1 << 40] * 5, CLUSTERS, 0)
     assert (binary[:4], binary[49]) == (b"\x7fELF", 90)  # the SM version, in the ELF flags
     assert [core.box_bytes(tensor_map) for tensor_map in maps] == boxes
 

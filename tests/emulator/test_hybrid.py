@@ -1,5 +1,6 @@
 """Our own SM100 kernel in the emulator: each block-scaled family, and planted mistakes."""
 
+import struct
 from functools import partial
 from unittest import mock
 
@@ -10,7 +11,7 @@ import hybrid
 from hybrid import ops
 from hybrid._rehearsal import TARGETS, kernels
 from hybrid.cute_kernels.launch import convert
-from hybrid.cute_kernels.operands import Operands
+from hybrid.cute_kernels.operands import Operands, Strides
 from hybrid.cute_kernels.params import Fixed
 from hybrid.ops import _execute
 
@@ -95,5 +96,21 @@ def test_our_host_code_loads_the_hopper_cubin(family, ctas, tmp_path):
     assert code.count(hopper.MARKERS) == 1
     addresses = [0] * len(variant.operands.present())
     arguments = *addresses, 1.0, 1.0, 512, 512, 512, convert(Fixed(512, 1, Operands())), 0
-    binary, _ = dry_launch(code, kernel.ptx, tmp_path, *arguments)
+    binary, _, _ = dry_launch(code, kernel.ptx, tmp_path, *arguments)
     assert (binary[:4], binary[49]) == (b"\x7fELF", 90)
+
+
+@pytest.mark.offline
+def test_one_fixed_argument_serves_any_row_count(tmp_path):
+    call = partial(FAMILIES["grouped"], 512, 8)
+    variants = kernels(call, TARGETS["sm_100a"], any_size=True)
+    variant = next(v for v in variants if (v.mma_ctas, v.tile_n) == (2, 128))
+    kernel, n, k, groups = backend.kernel(variant), 384, 64, 5
+    a, b, out = Strides(0, 2 * k, 2), Strides(2 * n * k, 2, 2 * k), Strides(0, 2 * n, 2)
+    fixed = convert(Fixed(n, groups, Operands(a, b, out), max_clusters=66))
+    for m, clusters in [(1, 3), (3, 9), (257, 18), (10**6, 66)]:
+        (folder := tmp_path / str(m)).mkdir()
+        arguments = *[1 << 40] * 4, 1.0, 1.0, m, k, 0, fixed, 0
+        _, maps, ctas = dry_launch(kernel.host, kernel.ptx, folder, *arguments)
+        assert ctas == 2 * clusters
+        assert struct.unpack_from("3q", maps[0]) == (k, m, groups)

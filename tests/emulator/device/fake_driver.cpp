@@ -3,20 +3,27 @@
 static const void* loaded;
 
 extern "C" {
-void (*on_launch)(const void* binary, void** arguments);
+void (*on_launch)(const void* binary, void** arguments, unsigned ctas);
 
 int cuda_dialect_init_library_once(void*, int (*init)(void**)) {
   void* library;
   return init(&library);
 }
 int _cudaLibraryLoadData(void*, const void* binary) { return loaded = binary, 0; }
-int _cudaLaunchKernelEx(void*, void*, void** arguments) { return on_launch(loaded, arguments), 0; }
+// A launch configuration starts with the grid's size.
+int _cudaLaunchKernelEx(unsigned* config, void*, void** arguments) {
+  return on_launch(loaded, arguments, *config), 0;
+}
 int _cudaGetDevice(int* device) { return *device = 0; }
+// Leaves the dimensions at the start of the map.
+int _cuTensorMapEncodeTiled(long* map, int, unsigned rank, void*, const long* dimensions) {
+  for (unsigned i = 0; i < rank; ++i) map[i] = dimensions[i];
+  return 0;
+}
 
 #define IGNORED(name) int name() { return 0; }
 IGNORED(CuteDSLRT_TVMFFISetRaisedCudaError)
 IGNORED(_cuKernelGetAttribute)
-IGNORED(_cuTensorMapEncodeTiled)
 IGNORED(_cudaDeviceGetAttribute)
 IGNORED(_cudaFuncSetAttribute)
 IGNORED(_cudaKernelSetAttributeForDevice)

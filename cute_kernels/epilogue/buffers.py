@@ -50,14 +50,9 @@ class EpilogueBuffers:
     @cached_property
     def second(self) -> SmemLayout | None:
         """A store stage's second buffer: postact, or the transpose of a symmetric result."""
-        variant = self.variant
-        if variant.symmetric and variant.operands.out:
-            return SmemLayout(
-                self.rows, self.cols, Storage(variant.operands.out.dtype, row_major=False)
-            )
-        return variant.operands.postact and SmemLayout(
-            self.rows, self.cols, variant.operands.postact
-        )
+        out, postact = self.variant.operands.out, self.variant.operands.postact
+        storage = Storage(out.dtype, row_major=False) if self.variant.symmetric else postact
+        return storage and SmemLayout(self.rows, self.cols, storage)
 
     @cached_property
     def load_bytes(self) -> int:

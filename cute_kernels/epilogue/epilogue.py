@@ -178,11 +178,8 @@ class Epilogue:
         return dpreact, postact
 
     def _load_row_scales(self, tile: WorkTile, row: Any, rows: Any) -> ByRow:
-        storage, strides, scales = (
-            self._variant.operands.row_scale,
-            self._params.strides.row_scale,
-            {},
-        )
+        storage, strides = self._variant.operands.row_scale, self._params.strides.row_scale
+        scales = {}
         if storage:
             base = self._params.addresses.row_scale + strides.group * tile.group
             for block in range(self._warps.blocks):
@@ -200,9 +197,7 @@ class Epilogue:
             matrix = matrix * params.groups + part.tile.group
         index = matrix * params.m + (part.tile.first_row + part.row + offset)
         with when((offset < part.rows) & ((cute.arch.lane_idx() & (lanes - 1)) == 0)):
-            ptx.store_global(
-                self._params.addresses.drow_partials + 4 * index, ptx.as_word(total), 4
-            )
+            ptx.store_global(params.addresses.drow_partials + 4 * index, ptx.as_word(total), 4)
         cute.arch.sync_warp()
 
     def _load_c(self, part: TilePart, subtile: int) -> None:

@@ -21,12 +21,11 @@ def epilogue_copies(
 ) -> tuple[TmaCopy | None, TmaCopy | None, TmaCopy | None]:
     """The copies of out, c and postact. Rows of c past a group's end are loaded and not used."""
     ragged = "store" if buffers.variant.ragged_rows else None
+    postact = buffers.second if buffers.variant.operands.postact else None
     return (
         TmaCopy(buffers.out, ragged) if buffers.out else None,
         TmaCopy(buffers.c) if buffers.c else None,
-        TmaCopy(buffers.second, ragged)
-        if buffers.second and buffers.variant.operands.postact
-        else None,
+        TmaCopy(postact, ragged) if postact else None,
     )
 
 
@@ -39,10 +38,8 @@ class EpiloguePipeline:
         self._outputs = base + buffers.load_stages * buffers.load_bytes
         self._full = barriers
         self._index, self._warp = index, warp
-        self._requested, self._consumed = (
-            PipelineState(buffers.load_stages),
-            PipelineState(buffers.load_stages),
-        )
+        self._requested = PipelineState(buffers.load_stages)
+        self._consumed = PipelineState(buffers.load_stages)
         self._written = PipelineState(buffers.store_stages)
 
     def sync(self) -> None:

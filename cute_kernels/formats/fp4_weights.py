@@ -166,7 +166,5 @@ def _e4m3_factors(word: Any) -> list[Any]:
         "cvt.rn.f16x2.e4m3x2 $0, l; cvt.rn.f16x2.e4m3x2 $1, h; }"
     )
     scales = dsl.ptx.unpack(_words(text, word, count=2), "float16")
-    factors = (
-        dsl.ptx.as_word(scale * dsl.cutlass.Float32(2.0**126 / _E4M3_DEFICIT)) for scale in scales
-    )
+    factors = (dsl.ptx.as_word(scale * (2.0**126 / _E4M3_DEFICIT)) for scale in scales)
     return [_permute(factor, 0, 0x3232) for factor in factors]

@@ -15,10 +15,9 @@ def product_column(variant: Variant, n: Any, tile: Any, column: Any) -> tuple[An
         column = tile * variant.tile_n + column
         return column, column < n
     half, up = n >> 1, column >= variant.tile_cols
-    column = tile * variant.tile_cols + dsl.control_flow.where(
-        up, column - variant.tile_cols, column
-    )
-    return dsl.control_flow.where(up, column + half, column), column < half
+    where = dsl.control_flow.where
+    column = tile * variant.tile_cols + where(up, column - variant.tile_cols, column)
+    return where(up, column + half, column), column < half
 
 
 def nearest_column(variant: Variant, n: Any, tile: Any, column: Any) -> Any:

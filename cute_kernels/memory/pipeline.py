@@ -40,9 +40,8 @@ class MainloopPipeline:
     def wait_full(self, state: PipelineState) -> None:
         """The consumer's wait, before it multiplies a stage."""
         state.wait_full(self.full)
-        if (
-            self.variant.operands.a_idx
-        ):  # cp.async writes in the generic proxy; MMAs read in the async one
+        # cp.async writes in the generic proxy, and the MMAs read in the async proxy.
+        if self.variant.operands.a_idx:
             cute.arch.fence_view_async_shared()
 
     def release(self, stage: Any) -> None:

@@ -23,6 +23,7 @@ from cutlass.experimental.cuda import (
 from ..dsl import ptx
 from ..dsl.control_flow import clamp, when, where
 from ..params import Extent
+from ..schedulers.maps import ceil_div
 from ..variant import FP4_PAIR, FP8, FP8_E5M2
 from .layout import SmemLayout
 
@@ -109,9 +110,7 @@ class TmaCopy:
         """The bytes that one load from a matrix of `rows` rows brings to each CTA."""
         if not self._skips:
             return self.layout.bytes
-        boxes = (
-            clamp(coord.edge - coord.row, 0, self.layout.outer) + self._lines - 1
-        ) // self._lines
+        boxes = ceil_div(clamp(coord.edge - coord.row, 0, self.layout.outer), self._lines)
         return boxes * self._lines_moved(rows) * (self.layout.bytes // self.layout.outer)
 
     def describe(self, address: Any, extent: Extent) -> Any:

@@ -32,9 +32,8 @@ class UmmaPipeline(MainloopPipeline):
     def k_tiles(self, tile: WorkTile) -> Any:
         """An empty group multiplies one stage of zeros, which clears its accumulator."""
         k_tiles = super().k_tiles(tile)
-        return (
-            where(k_tiles > 0, k_tiles, 1) if self.variant.grouping == "cu_seqlens_k" else k_tiles
-        )
+        may_be_empty = self.variant.grouping == "cu_seqlens_k"
+        return where(k_tiles > 0, k_tiles, 1) if may_be_empty else k_tiles
 
 
 def relay(pipeline: UmmaPipeline, pair: CtaPair, tiles: Iterable[WorkTile]) -> None:
@@ -56,9 +55,8 @@ def _operands(pipeline: MainloopPipeline, stage: Any, k: int) -> Iterator[Any]:
         (pipeline.b, pipeline.a.bytes, (k, 0), not pipeline.b.storage.row_major),
     ):
         offset = base + layout.unswizzled(*layout.inner_outer(*corner))
-        yield tcgen05.descriptor(
-            encoding.operand_descriptor(layout, k_major), start + (offset >> 4)
-        )
+        fields = encoding.operand_descriptor(layout, k_major)
+        yield tcgen05.descriptor(fields, start + (offset >> 4))
 
 
 def multiply(

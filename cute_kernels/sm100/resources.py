@@ -91,13 +91,10 @@ def _tile_reason(variant: Variant) -> str | None:
         return "tile_n must be 64, 128, 192 or 256"
     if variant.tile_k * ITEM_BYTES[variant.operands.a.dtype] != STAGE_K_BYTES:
         return f"tile_k must be {STAGE_K_BYTES} bytes deep"
-    if isinstance(variant.format, BlockScaled) and variant.tile_n % ATOM_ROWS:
+    scaled = isinstance(variant.format, BlockScaled)
+    if scaled and variant.tile_n % ATOM_ROWS:
         return "tile_n must be 128 or 256 with block scales"
-    if (
-        isinstance(variant.format, BlockScaled)
-        and variant.gate_halves
-        and variant.tile_cols % ATOM_ROWS
-    ):
+    if scaled and variant.gate_halves and variant.tile_cols % ATOM_ROWS:
         return "tile_n must be 256 with block scales where gate and up are halves"
     return None
 

@@ -89,8 +89,7 @@ class Sm90Kernel:
         # FP8 loop is the exception: its instructions are then scheduled worse.
         self._base = base if promotes(variant) else cute.arch.make_warp_uniform(base)
         # Offsets among the control words, which begin with the tile queue.
-        stage_barriers = QUEUE_BYTES
-        order = stage_barriers + 2 * smem.stages * BARRIER_BYTES
+        order = QUEUE_BYTES + 2 * smem.stages * BARRIER_BYTES
         inputs = order + CONSUMERS * BARRIER_BYTES
         input_count = smem.warp_sets * smem.buffers.load_stages
         assert smem.control_at + inputs + input_count * BARRIER_BYTES <= smem.bytes
@@ -98,9 +97,7 @@ class Sm90Kernel:
         readers = 1 + CONSUMERS * WARPS + (COPY_WARPS if variant.uses_copy_warps else 0)
         paired = variant.ragged_rows and variant.cluster_m == 2 and variant.tile_m > BLOCK_ROWS
         self._queue = TileQueue(variant, control, readers, splits_tail=paired)
-        self._pipeline = MainloopPipeline(
-            variant, smem.stages, self._base, control + stage_barriers
-        )
+        self._pipeline = MainloopPipeline(variant, smem.stages, self._base, control + QUEUE_BYTES)
         self._order_barriers, self._input_barriers = control + order, control + inputs
 
         with when(warp == _TMA_WARP), elect_one():
@@ -149,14 +146,13 @@ class Sm90Kernel:
             index,
             0 if alone else warp & (WARPS - 1),
         )
+        swapped = is_mixed_input(self.variant)
         return EpilogueWarps(
             thread,
             consumer_rows(self.variant) // buffers.row_step,
             self._consumers_per_tile * buffers.row_split,
             self._base + smem.bias_at + index * buffers.bias_bytes,
-            SwappedFragments(thread, buffers)
-            if is_mixed_input(self.variant)
-            else WarpgroupFragments(thread),
+            SwappedFragments(thread, buffers) if swapped else WarpgroupFragments(thread),
             pipeline,
         )
 
@@ -187,9 +183,8 @@ class Sm90Kernel:
                 live = where(part.has_columns, tile.rows - tile.m * variant.tile_m - first_row, 0)
                 if order:
                     order.wait()
-                mainloop.run(
-                    self._pipeline.k_tiles(tile), live, order.arrive if order else _nothing
-                )
+                on_issued = order.arrive if order else lambda: None
+                mainloop.run(self._pipeline.k_tiles(tile), live, on_issued)
             epilogue.finish(part, mainloop.read)
 
         owner = Var(0)  # the ping-pong consumer that takes the next tile
@@ -206,10 +201,6 @@ class Sm90Kernel:
         if epilogue.deferred:
             epilogue.deferred.flush()
         warps.pipeline.wait_stores()
-
-
-def _nothing() -> None:
-    pass
 
 
 class OrderBarrier:

@@ -57,11 +57,8 @@ class Mainloop:
         deferred: DeferredStore | None,
     ) -> None:
         variant, self._deferred = pipeline.variant, deferred
-        self._pipeline, self._fragments, self.state = (
-            pipeline,
-            fragments,
-            PipelineState(pipeline.stages),
-        )
+        self._pipeline, self._fragments = pipeline, fragments
+        self.state = PipelineState(pipeline.stages)
         self._cols = mma_cols(variant)
         k_major = (variant.operands.a.row_major, not variant.operands.b.row_major)
         self._overwrite, self._accumulate = (
@@ -86,11 +83,8 @@ class Mainloop:
             self._a.append(mma.make_fragment_A(share.partition_A(a)))
         self._b = []
         for col in range(0, variant.tile_n, self._cols):
-            base = (
-                pipeline.base
-                + pipeline.a.bytes
-                + pipeline.b.unswizzled(*pipeline.b.inner_outer(0, col))
-            )
+            corner = pipeline.b.inner_outer(0, col)
+            base = pipeline.base + pipeline.a.bytes + pipeline.b.unswizzled(*corner)
             b = operand(pipeline, pipeline.b, base, self._cols, k_major[1])
             self._b.append(mma.make_fragment_B(share.partition_B(b)))
         self._first_row, self._k_blocks = first_row, cute.size(self._b[0], mode=[2])

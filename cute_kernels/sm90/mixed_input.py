@@ -28,11 +28,7 @@ _MMA_K = 16  # the K of one WGMMA
 
 class MixedInputMainloop:
     def __init__(
-        self,
-        pipeline: MainloopPipeline,
-        params: Params,
-        consumer: Any,
-        fragments: SwappedFragments,
+        self, pipeline: MainloopPipeline, params: Params, consumer: Any, fragments: SwappedFragments
     ) -> None:
         variant = pipeline.variant
         assert isinstance(variant.format, MixedInput)

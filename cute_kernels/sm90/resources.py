@@ -32,11 +32,8 @@ def promotes(variant: Variant) -> bool:
 
 
 def consumer_rows(variant: Variant) -> int:
-    return (
-        variant.tile_m
-        if variant.pingpong or is_mixed_input(variant)
-        else variant.tile_m // CONSUMERS
-    )
+    whole = variant.pingpong or is_mixed_input(variant)
+    return variant.tile_m if whole else variant.tile_m // CONSUMERS
 
 
 def mma_cols(variant: Variant) -> int:
@@ -106,9 +103,7 @@ def _epilogue_options(variant: Variant) -> Iterator[tuple[EpilogueBuffers, int]]
     row_split = WARPS if backward and variant.tile_n <= 128 else 1
     rows, threads = min(BLOCK_ROWS, variant.tile_m) // row_split, WARPGROUP_THREADS // row_split
     # A mixed-input consumer's epilogue sees its half of the columns as a whole tile.
-    seen = (
-        replace(variant, tile_n=variant.tile_n // CONSUMERS) if is_mixed_input(variant) else variant
-    )
+    seen = replace(variant, tile_n=variant.tile_n // (CONSUMERS if is_mixed_input(variant) else 1))
     for shape in product(_subtile_widths(variant), inputs, outputs):
         buffers = EpilogueBuffers(seen, rows, *shape, threads, row_split=row_split)
         yield _with_deferred_store(buffers), CONSUMERS * row_split
@@ -126,12 +121,9 @@ def plan_smem(variant: Variant) -> SmemPlan | None:
         stages = min((free - free % ALIGNMENT) // stage_bytes, MAX_STAGES)
         options.append(SmemPlan(stages, stage_bytes, buffers, warp_sets, scales))
     # An epilogue that writes two full-size outputs needs store stages more than mainloop stages.
-    writes_twice = (
-        variant.operands.out
-        and variant.operands.postact
-        and not (variant.activation.gated or variant.operands.c)
-    )
-    enough = 256 if writes_twice else 320
+    operands = variant.operands
+    two_outputs = operands.out and operands.postact and not (variant.activation.gated or operands.c)
+    enough = 256 if two_outputs else 320
 
     def priority(option: SmemPlan) -> tuple[int, ...]:
         # Give every buffer the stages that it needs most, then spend the rest on the mainloop.
@@ -170,9 +162,7 @@ def unsupported_reason(variant: Variant) -> str | None:
     if rows not in (BLOCK_ROWS, 2 * BLOCK_ROWS):
         return "tile_m must be 64 or 128 with pingpong, and 128 or 256 without"
     if variant.tile_n > 256 or not _subtile_widths(variant) or b.line_bytes < 32:
-        return (
-            f"tile_n={variant.tile_n} is over 256 or does not divide into the epilogue's subtiles"
-        )
+        return f"tile_n={variant.tile_n} is over 256, or is no whole number of subtiles"
     promoted = mma_cols(variant) // 2 if promotes(variant) else 0
     if rows * variant.tile_n // 128 + promoted > _MAX_ACCUMULATORS:
         return f"a {shape} accumulator does not fit in registers"
@@ -184,10 +174,7 @@ def unsupported_reason(variant: Variant) -> str | None:
         return "each side of a cluster must be 1 or 2"
     if variant.operands.a_idx and variant.cluster_n > 1:
         return "a gathered operand cannot be multicast, so cluster_n must be 1"
-    if (
-        variant.symmetric
-        and variant.tile_m * variant.cluster_m != variant.tile_n * variant.cluster_n
-    ):
+    if variant.symmetric and variant.cluster_rows != variant.tile_n * variant.cluster_n:
         return "a symmetric product needs each cluster to cover a square"
     if plan_smem(variant) is None:
         return f"two stages of {shape}×{variant.tile_k} do not fit in shared memory"

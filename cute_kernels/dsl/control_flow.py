@@ -19,7 +19,6 @@ from cutlass import (
     cute,
     for_generate,
     select_,
-    while_generate,
     yield_out,
 )
 
@@ -70,17 +69,8 @@ def loop(count: Any) -> Iterator[Any]:
 
 def while_loop(fetch: Callable[[], tuple[Any, Sequence[Any]]], count: int) -> Iterator[list[Any]]:
     """Loops over the `count` Int32 values that `fetch` returns, while its first result holds."""
-    fetched = [Var(0) for _ in range(count)]
-
-    def condition() -> Any:
-        more, values = fetch()
-        for register, value in zip(fetched, values, strict=True):
-            register.set(value)
-        return Boolean(more).ir_value()
-
-    with while_generate([], condition):
-        yield [register.get() for register in fetched]
-        yield_out()
+    with private.while_body(fetch, count) as values:
+        yield values
 
 
 def where(condition: Any, if_true: Any, if_false: Any, dtype: Any = Int32) -> Any:

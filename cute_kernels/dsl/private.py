@@ -1,15 +1,17 @@
 """Every use of the DSL's private modules: what its public helpers cannot express.
 
 `cutlass.if_generate` takes its arms as functions, so it cannot back a ``with`` block.
+`cutlass.while_generate` passes nothing from its condition to its body, and the detour through
+registers compiles to more instructions.
 `cute.arch.inline_ptx` cannot mark an instruction as pure. ``--host-target`` excludes TVM FFI.
 """
 
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from cutlass import Boolean, yield_out
+from cutlass import Boolean, Int32, yield_out
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm, scf
 
@@ -27,6 +29,19 @@ def branch(condition: Any, has_else: bool) -> list[AbstractContextManager[None]]
     """A context manager for each arm."""
     op = scf.IfOp(Boolean(condition).ir_value(), has_else=has_else)
     return [_inside(op.then_block), *([_inside(op.else_block)] if has_else else [])]
+
+
+@contextmanager
+def while_body(fetch: Callable[[], tuple[Any, Sequence[Any]]], count: int) -> Iterator[list[Any]]:
+    """A loop whose condition also hands `count` Int32 values to its body."""
+    types = [Int32.mlir_type] * count
+    op = scf.WhileOp(types, [])
+    with ir.InsertionPoint(op.before.blocks.append()):
+        more, values = fetch()
+        scf.ConditionOp(Boolean(more).ir_value(), [Int32(value).ir_value() for value in values])
+    body = op.after.blocks.append(*types)
+    with _inside(body):
+        yield [Int32(argument) for argument in body.arguments]
 
 
 def inline_asm(

@@ -62,16 +62,19 @@ def _supported(options: dict[str, Any]) -> dict[str, Any]:
 class Launcher:
     """A kernel, its grid and its trailing arguments; a call supplies the leading ones.
 
-    Leading arguments are tensors, None or numbers (passed as fp32), of the same kind and dtype on
-    every call. Trailing ones are `tl.constexpr` parameters, None or integers. Either may be grouped
-    in tuples, where a ``tl.constexpr(...)`` element is a compile-time constant. An integer is
-    int32 if it fits and int64 if not, and nothing else is assumed of it unless it is a `Multiple`.
-    A leading argument may also be a `Descriptor` with the same box on every call, though not in a
-    tuple, where Triton's launch stub would not encode it.
+    Leading arguments are tensors, None, floats (fp32) or integers (int32), of the same kind and
+    dtype on every call. Trailing ones are `tl.constexpr` parameters, None or integers (int32 if
+    they fit, else int64). Either may be grouped in tuples, where a ``tl.constexpr(...)`` element
+    is a compile-time constant. Nothing is assumed of an integer unless it is a `Multiple`; if a
+    leading one is in the first call, its divisor must divide the value in every call. A leading
+    argument may also be a `Descriptor` with the same box on every call, though not in a tuple,
+    where Triton's launch stub would not encode it.
 
     A launcher serves one device, which must be the current one.
 
     Args:
+        grid: None for a 1-D grid whose size each call gives: ``launch(programs, *leading)``.
+            An empty grid launches nothing.
         aligned: the parameters or tuple fields whose tensors always start on a 16-byte boundary.
         options: Triton's own, such as ``num_warps``. ``launch_pdl`` applies from Hopper on, where
             the kernel must then call `wait_for_previous` before it touches global memory.
@@ -80,25 +83,31 @@ class Launcher:
     def __init__(
         self,
         kernel: Any,
-        grid: tuple[int, ...],
+        grid: tuple[int, ...] | None,
         *trailing: Any,
         aligned: Collection[str] = (),
         **options: Any,
     ) -> None:
         self.kernel = kernel
-        self.grid = (*grid, 1, 1)[:3]
+        self.grid = None if grid is None else (*grid, 1, 1)[:3]
         self.trailing = trailing
         self.aligned = aligned
         self.options = options
         self._launch: Callable[..., None] | None = None
 
-    def __call__(self, *leading: Any) -> None:
+    def __call__(self, *arguments: Any) -> None:
+        grid, leading = self.grid, arguments
+        if grid is None:
+            grid, leading = (arguments[0], 1, 1), arguments[1:]
+        if 0 in grid:
+            return
         if self._launch is None:
-            self._launch = self._bind(leading)
-        self._launch(*leading)
+            self._launch = self._bind(arguments)
+        self._launch(grid, leading)
 
-    def compile(self, *leading: Any) -> Any:
-        """The `CompiledKernel` for these arguments on the current device."""
+    def compile(self, *arguments: Any) -> Any:
+        """The `CompiledKernel` for a call's arguments on the current device."""
+        leading = arguments[1:] if self.grid is None else arguments
         constants: dict[tuple[int, ...], Any] = {}
         divisors: dict[tuple[int, ...], int] = {}
 
@@ -120,16 +129,16 @@ class Launcher:
             if isinstance(value, Descriptor):
                 element = canonicalize_ptr_dtype(value.base.dtype, False).removeprefix("*")
                 return f"tensordesc<{element}{list(value.block_shape)}>"
-            if path[0] < len(leading):
+            if isinstance(value, float):
                 return "fp32"
             if isinstance(value, Multiple):
                 divisors[path] = value.divisor
-            return "i32" if abs(value) < 2**31 else "i64"
+            return "i32" if path[0] < len(leading) or abs(value) < 2**31 else "i64"
 
-        arguments = zip(self.kernel.params, (*leading, *self.trailing), strict=True)
+        values = zip(self.kernel.params, (*leading, *self.trailing), strict=True)
         signature = {
             p.name: describe(tl.constexpr(value) if p.is_constexpr else value, p.name, (p.num,))
-            for p, value in arguments
+            for p, value in values
         }
         parts = (signature, constants, divisors, self.options)
         device = even_if_read_only(lambda: driver.active).get_current_device()
@@ -140,20 +149,18 @@ class Launcher:
             _compiled[key] = load_kernel(source, _supported(self.options))
         return _compiled[key]
 
-    def _bind(self, leading: tuple[Any, ...]) -> Callable[..., None]:
-        grid, trailing = self.grid, self.trailing
-        if 0 in grid:
-            return lambda *leading: None
+    def _bind(self, arguments: tuple[Any, ...]) -> Callable[..., None]:
+        kernel, trailing = self.kernel, self.trailing
         if INTERPRETED:
-            return lambda *leading: self.kernel[grid](*leading, *trailing)
-        compiled = self.compile(*leading)
+            return lambda grid, leading: kernel[grid](*leading, *trailing)
+        compiled = self.compile(*arguments)
         run = even_if_read_only(lambda: compiled.run)  # loads the binary, which sets `function`
         # The three Nones are the launch metadata and the two hooks of Triton's profiler.
         handles = (compiled.function, compiled.packed_metadata, None, None, None)
         device, stream = driver.active.get_current_device(), driver.active.get_current_stream
-        encodes = any(isinstance(value, Descriptor) for value in leading)
+        encodes = any(isinstance(value, Descriptor) for value in arguments)
 
-        def launch(*leading: Any) -> None:
+        def launch(grid: tuple[int, ...], leading: tuple[Any, ...]) -> None:
             if encodes and context.device != device:
                 context.bind(device)
             run(*grid, stream(device), *handles, *leading, *trailing)

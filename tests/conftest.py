@@ -1,6 +1,7 @@
 """Fixtures and markers that every test folder shares."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,10 @@ HAS_GPU = torch.cuda.is_available()
 HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+    # The interpreter's patches: child processes find them at startup, and this one imports them.
+    _startup = str(Path(__file__).with_name("startup"))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_startup, os.getenv("PYTHONPATH")]))
+    import tests.startup.sitecustomize  # noqa: F401
 
 BACKENDS = ["cute_sm90", "triton"] if HOPPER else ["triton"] if HAS_GPU else ["torch", "triton"]
 HANG_SECONDS = 40

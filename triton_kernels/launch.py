@@ -5,23 +5,39 @@ integer becomes 1 or a multiple of 16. A `Launcher` inspects its arguments once,
 compiler only what it is asked to.
 """
 
+import inspect
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Iterator
+from functools import cache
 from typing import Any
 
 import torch
 import triton.language as tl
-from triton._utils import canonicalize_ptr_dtype
-from triton.compiler import ASTSource
-from triton.runtime import driver
 
-from .cache import even_if_read_only, load_kernel
 from .descriptor import Descriptor
+from .internals import Launch
 from .interpreter import INTERPRETED
+from .loading import Specialization, compile_kernel, load_kernel
 
 VECTOR_BYTES = 16
 
-_compiled: dict[tuple[Any, ...], Any] = {}
+ELEMENT_TYPES = {
+    torch.bool: "u1",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.uint8: "u8",
+    torch.uint16: "u16",
+    torch.uint32: "u32",
+    torch.uint64: "u64",
+    torch.float8_e4m3fn: "fp8e4nv",
+    torch.float8_e5m2: "fp8e5",
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+}
 
 
 class Multiple(int):
@@ -40,7 +56,7 @@ def multiple(value: int, divisor: int) -> int:
 
 
 class _Context(threading.local):
-    """Encoding a descriptor needs a CUDA context, which a thread lacks until its first launch."""
+    """Encoding a TMA descriptor needs a current CUDA context, which a new thread lacks."""
 
     device: int | None = None  # whose context is known to be current in this thread
 
@@ -52,23 +68,17 @@ class _Context(threading.local):
 context = _Context()
 
 
-def _supported(options: dict[str, Any]) -> dict[str, Any]:
-    target = driver.active.get_current_target()
-    if target.backend == "cuda" and target.arch >= 90:
-        return options
-    return {name: value for name, value in options.items() if name != "launch_pdl"}
-
-
 class Launcher:
     """A kernel, its grid and its trailing arguments; a call supplies the leading ones.
 
-    Leading arguments are tensors, None, floats (fp32) or integers (int32), of the same kind and
-    dtype on every call. Trailing ones are `tl.constexpr` parameters, None or integers (int32 if
-    they fit, else int64). Either may be grouped in tuples, where a ``tl.constexpr(...)`` element
-    is a compile-time constant. Nothing is assumed of an integer unless it is a `Multiple`; if a
-    leading one is in the first call, its divisor must divide the value in every call. A leading
-    argument may also be a `Descriptor` with the same box on every call, though not in a tuple,
-    where Triton's launch stub would not encode it.
+    Leading arguments are tensors, None, floats (fp32) or integers (which must fit int32), of the
+    same kind and dtype on every call. Trailing ones are `tl.constexpr` parameters, None or integers
+    (int32 if they fit, else int64). Either may be grouped in tuples, where a ``tl.constexpr(...)``
+    element is a compile-time constant. A leading argument may also be a `Descriptor` with the same
+    box on every call, though not in a tuple, where Triton would not encode it.
+
+    Nothing is assumed of an integer unless it is a `Multiple`. If the first call passes one, its
+    divisor must divide that argument in every later call.
 
     A launcher serves one device, which must be the current one.
 
@@ -93,76 +103,92 @@ class Launcher:
         self.trailing = trailing
         self.aligned = aligned
         self.options = options
-        self._launch: Callable[..., None] | None = None
+        # Triton's C launcher reads plain tuples several times faster than named ones.
+        self._passed = trailing if INTERPRETED else _plain(trailing)
+        self._launch: Launch | None = None
 
-    def __call__(self, *arguments: Any) -> None:
-        grid, leading = self.grid, arguments
+    def __call__(self, *leading: Any) -> None:
+        grid = self.grid
         if grid is None:
-            grid, leading = (arguments[0], 1, 1), arguments[1:]
+            grid, leading = (leading[0], 1, 1), leading[1:]
         if 0 in grid:
             return
         if self._launch is None:
-            self._launch = self._bind(arguments)
-        self._launch(grid, leading)
+            self._launch = self._bind(leading)
+        self._launch(grid, leading + self._passed)
 
     def compile(self, *arguments: Any) -> Any:
-        """The `CompiledKernel` for a call's arguments on the current device."""
-        leading = arguments[1:] if self.grid is None else arguments
-        constants: dict[tuple[int, ...], Any] = {}
-        divisors: dict[tuple[int, ...], int] = {}
+        """The `CompiledKernel` for a call's arguments on the current device. Loads nothing."""
+        return compile_kernel(self._specialize(arguments[1:] if self.grid is None else arguments))
 
-        def describe(value: Any, name: str, path: tuple[int, ...]) -> Any:
-            if value is None or isinstance(value, tl.constexpr):
-                constants[path] = None if value is None else value.value
-                return "constexpr"
-            if isinstance(value, tuple):
-                fields = getattr(value, "_fields", None)
-                types = [
-                    describe(item, fields[i] if fields else name, (*path, i))
-                    for i, item in enumerate(value)
-                ]
-                return type(value)(*types) if fields else tuple(types)
-            if isinstance(value, torch.Tensor):
-                if name in self.aligned:
-                    divisors[path] = VECTOR_BYTES
-                return canonicalize_ptr_dtype(value.dtype, False)  # mangle_type would import Gluon
-            if isinstance(value, Descriptor):
-                element = canonicalize_ptr_dtype(value.base.dtype, False).removeprefix("*")
-                return f"tensordesc<{element}{list(value.block_shape)}>"
-            if isinstance(value, float):
-                return "fp32"
-            if isinstance(value, Multiple):
-                divisors[path] = value.divisor
-            return "i32" if path[0] < len(leading) or abs(value) < 2**31 else "i64"
-
-        values = zip(self.kernel.params, (*leading, *self.trailing), strict=True)
-        signature = {
-            p.name: describe(tl.constexpr(value) if p.is_constexpr else value, p.name, (p.num,))
-            for p, value in values
-        }
-        parts = (signature, constants, divisors, self.options)
-        device = even_if_read_only(lambda: driver.active).get_current_device()
-        key = (self.kernel, device, *(tuple(p.items()) for p in parts))
-        if key not in _compiled:
-            attributes = {path: [["tt.divisibility", d]] for path, d in divisors.items()}
-            source = ASTSource(self.kernel, signature, constants, attributes)
-            _compiled[key] = load_kernel(source, _supported(self.options))
-        return _compiled[key]
-
-    def _bind(self, arguments: tuple[Any, ...]) -> Callable[..., None]:
-        kernel, trailing = self.kernel, self.trailing
+    def _bind(self, leading: tuple[Any, ...]) -> Launch:
+        kernel = self.kernel
         if INTERPRETED:
-            return lambda grid, leading: kernel[grid](*leading, *trailing)
-        compiled = self.compile(*arguments)
-        run = even_if_read_only(lambda: compiled.run)  # loads the binary, which sets `function`
-        # The three Nones are the launch metadata and the two hooks of Triton's profiler.
-        handles = (compiled.function, compiled.packed_metadata, None, None, None)
-        device, stream = driver.active.get_current_device(), driver.active.get_current_stream
-        encodes = any(isinstance(value, Descriptor) for value in arguments)
+            return lambda grid, arguments: kernel[grid](*arguments)
+        device = torch.cuda.current_device()
+        launch = load_kernel(self._specialize(leading), device)
+        if not any(isinstance(value, Descriptor) for value in leading):
+            return launch
 
-        def launch(grid: tuple[int, ...], leading: tuple[Any, ...]) -> None:
-            if encodes and context.device != device:
+        def launch_in_context(grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
+            if context.device != device:
                 context.bind(device)
-            run(*grid, stream(device), *handles, *leading, *trailing)
+            launch(grid, arguments)
 
-        return launch
+        return launch_in_context
+
+    def _specialize(self, leading: tuple[Any, ...]) -> Specialization:
+        """Describes the arguments, with no reference to any tensor."""
+        types, constants, divisors = [], [], []
+        parameters = zip(_parameters(self.kernel), leading + self.trailing, strict=True)
+        for index, ((name, is_constexpr), given) in enumerate(parameters):
+            argument = tl.constexpr(given) if is_constexpr else given
+            types.append((name, _type_of(argument, may_widen=index >= len(leading))))
+            for position, field, value in _leaves((index,), name, argument):
+                if value is None or isinstance(value, tl.constexpr):
+                    constants.append((position, None if value is None else value.value))
+                elif isinstance(value, Multiple):
+                    divisors.append((position, value.divisor))
+                elif isinstance(value, torch.Tensor) and field in self.aligned:
+                    divisors.append((position, VECTOR_BYTES))
+        options = tuple(self.options.items())
+        return Specialization(self.kernel, tuple(types), tuple(constants), tuple(divisors), options)
+
+
+def _plain(value: Any) -> Any:
+    return tuple(map(_plain, value)) if isinstance(value, tuple) else value
+
+
+@cache
+def _parameters(kernel: Any) -> list[tuple[str, bool]]:
+    """Each parameter's name, and whether it is a compile-time constant."""
+    parameters = inspect.signature(kernel.fn).parameters.values()
+    return [(parameter.name, parameter.annotation is tl.constexpr) for parameter in parameters]
+
+
+def _leaves(
+    position: tuple[int, ...], name: str, value: Any
+) -> Iterator[tuple[tuple[int, ...], str, Any]]:
+    """The position, name and value of an argument, or of each element if it is a tuple."""
+    if not isinstance(value, tuple):
+        yield position, name, value
+        return
+    names = getattr(value, "_fields", [name] * len(value))
+    for index, element in enumerate(value):
+        yield from _leaves((*position, index), names[index], element)
+
+
+def _type_of(value: Any, may_widen: bool) -> Any:
+    """An argument's type, as a Triton signature spells it."""
+    if value is None or isinstance(value, tl.constexpr):
+        return "constexpr"
+    if isinstance(value, tuple):
+        types = [_type_of(element, may_widen) for element in value]
+        return type(value)(*types) if hasattr(value, "_fields") else tuple(types)
+    if isinstance(value, torch.Tensor):
+        return f"*{ELEMENT_TYPES[value.dtype]}"
+    if isinstance(value, Descriptor):
+        return f"tensordesc<{ELEMENT_TYPES[value.base.dtype]}{list(value.block_shape)}>"
+    if isinstance(value, float):
+        return "fp32"
+    return "i64" if may_widen and abs(value) >= 2**31 else "i32"

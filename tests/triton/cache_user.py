@@ -1,77 +1,67 @@
-"""A process that launches one Triton kernel through the cache.
-
-With no GPU, Triton's real compiler, driver and launch stub run over a libcuda that is a mock.
-"""
+"""A process that launches one Triton kernel through the cache, on a GPU or else on the mock."""
 
 import ctypes
 import os
 import signal
-import sys
 import zlib
 
 import torch
 
+from tests.processes import obey_permissions
+
+from .mock_gpu import pretend_to_have_a_gpu, record_compiles
+
 
 def die_before_publishing():
+    """Is killed with the binary written, and the entry's metadata not yet in place."""
     replace = os.replace
 
     def replace_or_die(draft, path):
-        if path.endswith("hybrid.kernel"):
+        if path.endswith(".json"):
             os.kill(os.getpid(), signal.SIGKILL)
         replace(draft, path)
 
     os.replace = replace_or_die
 
 
+def lose_home():
+    """As for a service account, whose home neither exists nor can be made."""
+    home = os.environ.pop("TRITON_CACHE_DIR")
+    os.mkdir(home, 0o555)
+    os.environ["HOME"] = f"{home}/nonexistent"
+    os.environ.pop("TRITON_HOME", None)
+    obey_permissions()
+
+
 def upgrade_triton():
-    import triton
+    from triton.runtime import cache
 
-    triton.__version__ += ".1"
-
-
-def pretend_to_have_a_gpu(library):
-    os.environ["TRITON_LIBCUDA_PATH"] = str(library.parent)
-    sys.setdlopenflags(os.RTLD_LAZY)  # the mock lacks the functions that are never called
-    torch.cuda.is_available = lambda: True
-    torch.cuda.current_device = lambda: 0
-    torch.cuda.get_device_capability = lambda device: (9, 0)
-    torch._C._cuda_getCurrentRawStream = lambda device: 0
-    return ctypes.CDLL(str(library))
+    cache.__version__ += ".1"
 
 
 def main(folder, library, checksum, builds, prepare):
     os.environ["TRITON_CACHE_DIR"] = str(folder)
     mock = library and pretend_to_have_a_gpu(library)
-    import triton
-    from triton.runtime.cache import triton_key
-
-    from hybrid.backends.triton_light import cu_seqlens
-    from hybrid.triton_kernels import launch
-
-    built, real = [], triton.compile
-
-    def counted(source, options):
-        built.append(real(source, options=options))
-        with builds.get_lock():
-            builds.value += 1
-        return built[-1]
-
-    triton.compile = counted
     if prepare:
         prepare()
+    import triton
+
+    from hybrid.backends.triton_light import cu_seqlens
+    from hybrid.triton_kernels import loading
+
+    compiles = record_compiles()
+    settings = (triton.knobs.cache.dir, os.getenv("TRITON_CACHE_DIR"))
     offsets = cu_seqlens(torch.tensor([3, 0, 4], device="cpu" if mock else "cuda"))
 
-    assert triton.knobs.cache.dir == os.environ["TRITON_CACHE_DIR"] == str(folder)
-    if not built:  # the two slow steps of Triton's own warm start
-        assert triton_key.cache_info().misses == 0
-        assert "triton.experimental.gluon" not in sys.modules
+    assert (triton.knobs.cache.dir, os.getenv("TRITON_CACHE_DIR")) == settings
+    with builds.get_lock():
+        builds.value += len(compiles)
     if not mock:
         assert offsets.tolist() == [0, 3, 3, 7]
         return
-    (kernel,) = launch._compiled.values()
+    ((kernel, _),) = loading._loaded.values()
     image = ctypes.string_at(ctypes.c_void_p.in_dll(mock, "loaded_image"), len(kernel.kernel))
     assert ctypes.c_int.in_dll(mock, "launches").value == 1
-    assert all(image == fresh.kernel for fresh in built)
     with checksum.get_lock():  # every process must load the same binary
         checksum.value = checksum.value or zlib.crc32(image)
         assert checksum.value == zlib.crc32(image)

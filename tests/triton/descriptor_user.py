@@ -8,23 +8,22 @@ from unittest import mock
 
 import torch
 
-from .cache_user import pretend_to_have_a_gpu
+from .mock_gpu import pretend_to_have_a_gpu, record_compiles
 from .offline import DEVICES
 
 
 def main(folder, library, cached):
     os.environ["TRITON_CACHE_DIR"] = str(folder)
     cuda = pretend_to_have_a_gpu(library)
-    import triton
-
+    compiles = record_compiles()
     from hybrid import GemmConfig, ops
-    from hybrid.triton_kernels import launch
+    from hybrid.triton_kernels import loading
 
     maps = []
 
     @ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.POINTER(ctypes.c_uint64)))
     def on_launch(params):
-        (kernel,) = launch._compiled.values()
+        ((kernel, _),) = loading._loaded.values()
         declared = re.findall(r"^\s*\.param .*gemm_kernel_param_.*", kernel.asm["ptx"], re.M)
         maps.append([params[i][:9] for i, line in enumerate(declared) if "[128]" in line])
 
@@ -43,12 +42,11 @@ def main(folder, library, cached):
 
     with (
         mock.patch("hybrid.ops._execute.describe", return_value=DEVICES["sm_90"]),
-        mock.patch.object(triton, "compile", wraps=triton.compile) as compiler,
         mock.patch.object(torch.cuda, "set_device") as bind_context,
         ThreadPoolExecutor(1) as pool,
     ):
         multiply()
         multiply()
         pool.submit(multiply).result()
-    assert compiler.called != cached
+    assert len(compiles) == (not cached)
     assert bind_context.call_count == 2  # once in each thread

@@ -3,8 +3,6 @@
 import ctypes
 import multiprocessing
 import signal
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +10,7 @@ import torch
 from tests.processes import damaged, exit_codes, obey_permissions
 from tests.triton import cache_user as user
 from tests.triton import descriptor_user
+from tests.triton.mock_gpu import build_library
 
 pytestmark = pytest.mark.timeout(600)
 context = multiprocessing.get_context("spawn")  # a fork could inherit an interpreting Triton
@@ -21,16 +20,12 @@ class Machine:
     """A cache folder, and a mock of libcuda if there is no GPU."""
 
     def __init__(self, root):
-        self.cache, self.library = root / "cache", None
+        self.cache = root / "cache"
+        self.library = None if torch.cuda.is_available() else build_library(root)
         self.checksum = context.Value(ctypes.c_uint32, 0)
-        if not torch.cuda.is_available():
-            self.library = root / "libcuda.so.1"
-            source = Path(__file__).with_name("mock_cuda.c")
-            flags = ["-shared", "-fPIC", f"-Wl,-soname,{self.library.name}"]
-            subprocess.run(["cc", *flags, "-o", self.library, source], check=True)
 
     def builds(self, prepare=None, *, count=1, status=0):
-        """How many of `count` new processes ask Triton's compiler for the kernel that they run."""
+        """How many of `count` new processes compile the kernel that they run."""
         total = context.Value("i", 0)
         arguments = (self.cache, self.library, self.checksum, total, prepare)
         assert exit_codes(context, user.main, arguments, count) == [status] * count
@@ -53,18 +48,20 @@ def test_eight_processes_share_a_cold_cache(machine):
 
 
 def test_a_killed_writer_leaves_no_entry(machine):
-    assert machine.builds(user.die_before_publishing, status=-signal.SIGKILL) == 1
+    machine.builds(user.die_before_publishing, status=-signal.SIGKILL)
+    assert list(machine.cache.glob("*/*.cubin"))
     assert (machine.builds(), machine.builds()) == (1, 0)
 
 
-def test_a_damaged_entry_is_replaced_though_tritons_is_damaged_too(machine):
+@pytest.mark.parametrize("files", ["*.cubin", "[!_]*.json", "__grp__*"])
+def test_a_damaged_entry_is_never_launched_and_is_replaced(machine, files):
     assert machine.builds() == 1
-    files = [path for path in machine.cache.glob("*/*") if path.suffix != ".so"]
-    assert {".kernel", ".cubin", ".json"} <= {path.suffix for path in files}
-    for contents in zip(*(damaged(path.read_bytes()) for path in files), strict=True):
-        for path, content in zip(files, contents, strict=True):
-            path.write_bytes(content)
+    (path,) = machine.cache.glob(f"*/{files}")
+    emptied, cut, flipped = damaged(path.read_bytes())
+    for content in (emptied, cut, flipped) if files == "*.cubin" else (cut,):
+        path.write_bytes(content)
         assert machine.builds() == 1
+        machine.builds()  # stores the entry again, if the last process only deleted it
     assert machine.builds() == 0
 
 
@@ -83,6 +80,17 @@ def test_a_read_only_folder_is_read_and_never_needed(machine):
     assert not machine.cache.exists()
 
 
+def test_no_home_is_needed(machine):
+    assert machine.builds(user.lose_home) == 1
+
+
+def test_a_moved_folder_still_works(machine):
+    assert machine.builds() == 1
+    machine.cache = machine.cache.rename(machine.cache.with_name("moved"))
+    machine.builds()  # Triton's entries hold absolute paths, so this may compile
+    assert machine.builds() == 0
+
+
 def test_an_upgrade_builds_again(machine):
     assert machine.builds() == 1
     assert machine.builds(user.upgrade_triton) == 1
@@ -94,13 +102,3 @@ def test_descriptors_reach_a_fresh_kernel_and_a_cached_one(machine):
     for cached in (False, True):
         arguments = (machine.cache, machine.library, cached)
         assert exit_codes(context, descriptor_user.main, arguments, 1) == [0]
-
-
-def test_pointer_types_are_those_that_triton_would_choose():
-    from triton.runtime.jit import mangle_type
-
-    from hybrid.triton_kernels.launch import canonicalize_ptr_dtype
-
-    floats = [torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.float8_e5m2]
-    for dtype in (*floats, torch.uint8, torch.int16, torch.int32, torch.uint32, torch.int64):
-        assert canonicalize_ptr_dtype(dtype, False) == mangle_type(torch.empty(1, dtype=dtype))

@@ -1,25 +1,17 @@
-"""One `Launcher` serves every size that a call gives it."""
+"""A `Launcher` serves every size, keeps no tensor, and survives threads and interruptions."""
 
-from typing import NamedTuple
+import multiprocessing
 
+import pytest
 import torch
 import triton
-import triton.language as tl
+from triton.runtime.jit import mangle_type
 
-from hybrid.triton_kernels.launch import Launcher
-
-BLOCK = 16
-
-
-class Line(NamedTuple):
-    start: int
-    slope: float
-
-
-@triton.jit
-def fill_kernel(out, count, line, step, BLOCK: tl.constexpr):
-    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + i, (line.start // 2 + i * step) * line.slope, i < count)
+from hybrid.triton_kernels.launch import ELEMENT_TYPES, Launcher
+from tests.processes import exit_codes
+from tests.triton import launch_user as user
+from tests.triton.launch_user import BLOCK, Line, fill_kernel
+from tests.triton.mock_gpu import build_library
 
 
 def test_the_grid_and_integers_may_change_with_each_call(device):
@@ -37,3 +29,18 @@ def test_an_empty_grid_launches_nothing(device):
     Launcher(fill_kernel, None, 1, BLOCK)(0, out, BLOCK, Line(2, 1.0))
     Launcher(fill_kernel, (0,), 1, BLOCK)(out, BLOCK, Line(2, 1.0))
     assert not out.any()
+
+
+@pytest.mark.parametrize("dtype", ELEMENT_TYPES)
+def test_pointer_types_are_those_that_triton_would_choose(dtype):
+    assert f"*{ELEMENT_TYPES[dtype]}" == mangle_type(torch.empty(1, dtype=dtype))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="reads what the mock of libcuda is given")
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("scenario", user.SCENARIOS)
+def test_over_a_mock_of_libcuda(scenario, tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    context = multiprocessing.get_context("spawn")  # a fork would inherit an interpreting Triton
+    assert exit_codes(context, user.main, (scenario, build_library(tmp_path)), 1) == [0]

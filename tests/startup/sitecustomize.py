@@ -1,0 +1,53 @@
+"""Patches two faults of Triton's interpreter, when a process imports it.
+
+`tests/conftest.py` puts this folder on PYTHONPATH, so Python runs this file at the start of every
+process that a test starts. It imports nothing of Triton's itself.
+"""
+
+import sys
+from importlib.machinery import PathFinder, SourceFileLoader
+
+
+def patch_loop_bounds(interpreter):
+    """Triton 3.6 reads a loop bound by calling int() on a 1-D array, which NumPy 2.4 refuses."""
+    original = interpreter._patch_lang_tensor
+
+    def patch_tensor(tensor, scope):
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor
+
+
+def patch_comparisons(interpreter):
+    """A comparison's result has its operands' type, which Triton 3.9 then refuses as a mask."""
+    original = interpreter.InterpreterBuilder.binary_op
+
+    def binary_op(self, *args):
+        result = original(self, *args)
+        if result.data.dtype == bool:
+            return interpreter.TensorHandle(result.data, interpreter.tl.int1)
+        return result
+
+    interpreter.InterpreterBuilder.binary_op = binary_op
+
+
+class PatchingLoader(SourceFileLoader):
+    def exec_module(self, module):
+        super().exec_module(module)
+        if module.triton.__version__.startswith("3.6."):
+            patch_loop_bounds(module)
+        patch_comparisons(module)
+
+
+class InterpreterFinder:
+    @staticmethod
+    def find_spec(name, path, target=None):
+        if name != "triton.runtime.interpreter":
+            return None
+        spec = PathFinder.find_spec(name, path)
+        spec.loader = PatchingLoader(name, spec.origin)
+        return spec
+
+
+sys.meta_path.insert(0, InterpreterFinder)

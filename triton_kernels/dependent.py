@@ -1,6 +1,6 @@
-"""Programmatic dependent launch, by which a kernel starts while the one before it still runs.
+"""Programmatic dependent launch (PDL): a kernel starts while the previous one is still running.
 
-Both functions do nothing on a GPU that lacks it.
+Both functions do nothing before Hopper, on AMD GPUs and in the interpreter.
 """
 
 import triton
@@ -18,12 +18,13 @@ def _available() -> tl.constexpr:
 
 @triton.jit
 def let_next_start() -> None:
+    """griddepcontrol.launch_dependents: the stream's next kernel may start, if launched by PDL."""
     if _available():
         gdc_launch_dependents()
 
 
 @triton.jit
 def wait_for_previous() -> None:
-    """What the kernel before wrote is visible after this."""
+    """griddepcontrol.wait: returns once the previous kernel ends and its writes are visible."""
     if _available():
         gdc_wait()

@@ -1,7 +1,7 @@
-"""How kernels address matrices by TMA, through descriptors that the host encodes at each launch.
+"""TMA loads and stores, through tensor descriptors that the host encodes at each launch.
 
-A descriptor sees its tensor as (matrices, lines, elements of a line), and moves one box of one
-matrix at a time. It reads zeros outside the tensor, and writes nothing there.
+A descriptor is 3-D: (batch, strided dimension, contiguous dimension). Each copy moves one box of
+one matrix. Out-of-bounds elements load as zero, and are not stored.
 """
 
 import triton
@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 class Descriptor(TensorDescriptor):
-    """Triton's descriptor, for a tensor that a plan has already found TMA able to address."""
+    """Triton's descriptor, for a tensor whose alignment and strides the plan has checked."""
 
     def __post_init__(self) -> None:
         """Skips Triton's checks, which would cost microseconds in every launch."""
@@ -18,7 +18,7 @@ class Descriptor(TensorDescriptor):
 
 @triton.jit
 def _matrix(descriptor: tl.tensor_descriptor, group: tl.tensor) -> tl.tensor:
-    """Groups that share a matrix have a descriptor of just that one."""
+    """A group's batch coordinate. A matrix that all groups share has a batch size of 1."""
     return tl.minimum(group, descriptor.shape[0] - 1)
 
 
@@ -33,8 +33,8 @@ def load_box(
     """The tile that starts at (`row`, `col`) in one group's matrix."""
     matrix = _matrix(descriptor, group)
     box = descriptor.load([matrix, col, row] if COLUMN_MAJOR else [matrix, row, col])
-    lines = box.reshape(box.shape[1], box.shape[2])
-    return lines.T if COLUMN_MAJOR else lines
+    tile = box.reshape(box.shape[1], box.shape[2])
+    return tile.T if COLUMN_MAJOR else tile
 
 
 @triton.jit

@@ -1,9 +1,9 @@
-"""Decodes e2m1 to bf16 two at a time, in the registers from which the MMA reads them.
+"""Mixed-input GEMM: converts e2m1 to bf16x2 in registers, directly in the MMA's fragment layout.
 
-Four threads share each row of an MMA operand, and take turns along K with two values each. But a
-product does not care in which order K is summed, so long as both operands agree. So a step of K is
-reordered: each of the four threads gets a quarter of it, which it loads as whole words with one
-scale for several, and its pairs are the elements that lie 16 bits apart in a word.
+In that layout the four threads of a quad share a row, and hold interleaved pairs along K. Loading
+FP4 in that order would take one byte at a time. Instead, both operands permute each K tile in the
+same way, which leaves the product unchanged: each thread takes a contiguous quarter of the tile,
+loads it as 32-bit words, and forms each pair from two nibbles that are 16 bits apart in a word.
 """
 
 import triton
@@ -13,8 +13,8 @@ from triton.language.target_info import cuda_capability_geq
 from ..interpreter import INTERPRETED
 from ..quant.codec import decode_scales, from_bits, to_bits
 
-_REBIAS = tl.constexpr(0x7E807E80)  # 2^126, twice
-_FIELDS = tl.constexpr(0x81C081C0 - 2**32)  # of each half: the sign, and bits 6 to 8
+_REBIAS = tl.constexpr(0x7E807E80)  # 2^126 as bf16x2
+_FIELDS = tl.constexpr(0x81C081C0 - 2**32)  # bit 15 and bits 6 to 8 of each 16-bit half
 
 
 @triton.jit
@@ -28,9 +28,9 @@ def reorder(tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _times(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """The products of two pairs of bf16, which must be exact."""
+    """Multiplies bf16x2 values held in int32. The products must be exact in bf16."""
     if not INTERPRETED and cuda_capability_geq(8):
-        # sm_80 has no multiply. Adding -0 changes nothing, not even the sign of a zero.
+        # sm_80 has no mul.bf16x2, so use an FMA. Adding -0 keeps even the sign of a zero.
         code: tl.constexpr = "{ .reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z; }"
         product = tl.inline_asm_elementwise(code, "=r,r,r", [x, y], tl.int32, True, 1)
     else:
@@ -42,7 +42,7 @@ def _times(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _scale_pairs(raw: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
-    """Each scale as a pair of bf16."""
+    """Each scale in both halves of a bf16x2."""
     if SCALE == "e8m0" and not INTERPRETED and cuda_capability_geq(8):
         # The byte is bf16's exponent, but 0 must become 2^-127, and 255 must become NaN, not Inf.
         code: tl.constexpr = (
@@ -59,11 +59,11 @@ def _scale_pairs(raw: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _decode_pair(words: tl.tensor, scales: tl.tensor, NIBBLE: tl.constexpr) -> tl.tensor:
-    """One nibble of each half of each word, in a new last dimension of 2."""
+    """Nibble NIBBLE of both 16-bit halves of each word, as scaled bf16 bits in a new last axis."""
     SHIFT: tl.constexpr = NIBBLE % 2 * 4
     nibbles = (words >> NIBBLE // 2 * 8) & (0x000F000F << SHIFT)
-    # The multiplier makes two copies: one has the exponent and fraction at bits 6 to 8, and the
-    # other has the sign at bit 15. As bf16 that is right but for the bias, even if it is subnormal.
+    # The multiply adds two shifted copies: one puts the exponent and mantissa at bits 6 to 8, and
+    # the other the sign at bit 15. As bf16 that is the value times 2^-126, subnormals included.
     pairs = nibbles * (0x1040 >> SHIFT) & _FIELDS
     pairs = _times(_times(pairs, tl.full(pairs.shape, _REBIAS, tl.int32)), scales)
     return tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))

@@ -40,7 +40,7 @@ def _half(bits: tl.tensor) -> tl.tensor:
 
 @triton.constexpr_function
 def _spread_eight() -> str:
-    """`decode_nibbles`' shifts on four bytes, two at a time."""
+    """PTX for `decode_nibbles`: moves the eight nibbles of four bytes into fp16x2 fields."""
     lines = ["prmt.b32 b01, $4, 0, 0x4140;", "prmt.b32 b23, $4, 0, 0x4342;"]
     for out, pair, shift in ((0, "b01", 0), (1, "b23", 0), (2, "b01", 4), (3, "b23", 4)):
         lines += [
@@ -54,7 +54,7 @@ def _spread_eight() -> str:
 @triton.jit
 def decode_nibbles(raw: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The even and the odd e2m1 elements of some bytes, as fp16."""
-    # Moved into fp16's fields, an element is right but for the bias, even if it is subnormal.
+    # With its bits in fp16's fields, an element reads as its value times 2^-14, subnormals too.
     if not INTERPRETED and cuda_capability_geq(8):
         even, odd = tl.inline_asm_elementwise(
             _spread_eight(), "=r,=r,=r,=r,r", [raw], (tl.float16, tl.float16), is_pure=True, pack=4
@@ -133,15 +133,15 @@ def _unzip(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _ramp(size: tl.tensor, START: tl.constexpr) -> tl.tensor:
-    """Rises from 0 to 1 as `size` goes from START to START + 2, with no rounding that matters."""
+    """Rises from 0 to 1 as `size` goes from START to START + 2, exactly enough to keep ties."""
     return tl.clamp(size * 0.5 - START / 2, 0.0, 1.0)
 
 
 @triton.jit
 def _e2m1_magnitude(x: tl.tensor) -> tl.tensor:
     """The code of |x| in the lowest three bits, with zeros up to bit 23."""
-    # There are four codes from 0 to 2, two more up to 4, and one more up to 6. At most one ramp is
-    # partial, so the sum is rounded once. Unlike comparisons, this runs at the GPU's full rate.
+    # The code is piecewise linear in |x|: it gains 4 over [0, 2], 2 over [2, 4] and 1 over [4, 6].
+    # At most one ramp is fractional, so the sum rounds once. FMAs issue faster than comparisons.
     size = tl.abs(x)
     code = tl.fma(_ramp(size, 2), 2.0, tl.fma(_ramp(size, 0), 4.0, _ROUNDER)) + _ramp(size, 4)
     return code.to(tl.uint32, bitcast=True)
@@ -169,7 +169,7 @@ def encode_e2m1(x: tl.tensor) -> tl.tensor:
             _convert_eight(), "=r,r,r,r,r,r,r,r,r", columns, tl.uint32, is_pure=True, pack=1
         )
     else:
-        # One shifted add and one funnel shift for each element.
+        # Pack magnitudes and signs apart: one multiply-add and one funnel shift per element.
         sizes = tl.zeros(x0.shape, tl.uint32)
         signs = tl.zeros(x0.shape, tl.uint32)
         for i in tl.static_range(7, -1, -1):

@@ -10,7 +10,7 @@ from ..layout import Layout
 from .codec import decode, decode_scales
 from .tiles import Blocks, Tiling, locate
 
-RUN = tl.constexpr(8)  # the values that a thread stores at once, which share one scale
+RUN = tl.constexpr(8)  # the vector width: consecutive values along K, which share one scale
 
 
 class VectorStrides(NamedTuple):
@@ -76,7 +76,7 @@ def dequantize_kernel(
         limit = tl.minimum(count, limit).to(tl.int32)
 
     PER_BYTE: tl.constexpr = 2 if blocks.element == "e2m1" else 1
-    # The tile is a list of runs in memory order, so each thread loads the scales of its own runs.
+    # Index the tile as (vectors in memory order, RUN), so that a thread loads only its own scales.
     ACROSS: tl.constexpr = tiling.k // RUN
     index = tl.arange(0, tiling.rows * ACROSS)[:, None]
     rows = down * tiling.rows + (index % tiling.rows if COLUMN_MAJOR else index // ACROSS)

@@ -1,4 +1,4 @@
-"""Quantizes (rows, K) matrices in one pass, or in two if a scale depends on more than a tile."""
+"""Quantizes (rows, K) matrices in one pass, after an amax pass if a scale spans several tiles."""
 
 import triton
 import triton.language as tl
@@ -21,10 +21,10 @@ def _load_runs(
     RUN: tl.constexpr,
     PIECE: tl.constexpr,
 ) -> tl.tensor:
-    """(rows, runs, RUN) values as fp32, given the columns of the first PIECE values of each run.
+    """(rows, runs, RUN) values as fp32. `cols` are the columns of each run's first vector.
 
-    Joining separate loads puts a whole run in one thread, so that a block needs few shuffles, its
-    scale is computed by few threads, and elements are packed without leaving their registers.
+    A run is RUN consecutive values along K, read by vector loads of PIECE values. `tl.join` keeps
+    a run in one thread's registers, so a block's amax needs few shuffles, and packing needs none.
     """
     if RUN == PIECE:
         live = (rows < layout.rows)[:, None] & (cols < layout.cols)[None, :]
@@ -56,7 +56,7 @@ def _load(
 
 @triton.jit
 def _store(base: tl.tensor, layout: Layout, tiling: Tiling, tile: tl.tensor) -> None:
-    """Writes this program's part of a matrix that has a tile of this shape for each program."""
+    """Stores this program's tile of data or scales. The tile's own shape gives its position."""
     matrix, down, across = locate(tl.program_id(0), tiling)
     rows = down * tile.shape[0] + tl.arange(0, tile.shape[0])
     cols = across * tile.shape[1] + tl.arange(0, tile.shape[1])
@@ -74,8 +74,8 @@ def peak_kernel(
     RUN: tl.constexpr,
     PIECE: tl.constexpr,
 ) -> None:
-    """Raises int32 `peaks` to the bits of the largest magnitude in each row or matrix."""
-    # Backwards, so that what the second pass reads first is still in L2.
+    """The amax of each row or matrix, by an atomic max on the fp32 bits in zeroed `peaks`."""
+    # Visit tiles in reverse, so that those which `quantize_kernel` reads first are still in L2.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     matrix, down, _ = locate(program, tiling)
     tile = _load(x, layout, tiling, program, RUN, PIECE)

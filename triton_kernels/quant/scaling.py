@@ -8,8 +8,8 @@ import triton.language as tl
 from ..interpreter import INTERPRETED
 from .codec import INFINITY, from_bits, to_bits
 
-_SMALLEST_NORMAL = tl.constexpr(0x00800000)  # as bits, like the next
-_NAN = tl.constexpr(0x7FC00000)
+_SMALLEST_NORMAL = tl.constexpr(0x00800000)  # fp32 bits
+_NAN = tl.constexpr(0x7FC00000)  # fp32 bits
 
 
 @triton.jit
@@ -19,8 +19,8 @@ def _larger(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def largest_magnitude(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """max |x| along an axis, which is kept. NaN wins."""
-    if INTERPRETED:  # which would call `_larger` once for each element
+    """max |x| along an axis, which is kept. NaN propagates."""
+    if INTERPRETED:  # its `reduce` calls `_larger` in Python for each element
         amax = from_bits(tl.max(to_bits(tl.abs(x)), AXIS, keep_dims=True))
     else:
         amax = tl.reduce(tl.abs(x), AXIS, _larger, keep_dims=True)
@@ -40,7 +40,7 @@ def finite_or_nan(x: tl.tensor, amax: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _fma(x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
-    if INTERPRETED:  # whose fma rounds the product
+    if INTERPRETED:  # its `fma` is not fused
         result = (x.to(tl.float64) * y.to(tl.float64) + z.to(tl.float64)).to(tl.float32)
     else:
         result = tl.fma(x, y, z)
@@ -75,7 +75,7 @@ def fp32_scale(amax: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
 def _exponent_bias(largest: float, round_up: bool) -> int:
     """What to add to the bits of amax for its exponent field to be that of the scale."""
     fraction, exponent = math.frexp(largest)
-    # This carries into the exponent exactly when amax has the larger fraction.
+    # This carries into the exponent exactly when amax's mantissa exceeds that of `largest`.
     carry = int((1 - fraction) * 2**24) - 1 if round_up else 0
     return carry - ((exponent - 1) << 23)
 
@@ -84,7 +84,7 @@ def _exponent_bias(largest: float, round_up: bool) -> int:
 def e8m0_scale(
     amax: tl.tensor, LARGEST: tl.constexpr, ROUND_UP: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The byte of the power of two for elements up to LARGEST, and that scale's exact inverse."""
+    """The e8m0 scale that maps `amax` to about LARGEST, and its exact reciprocal in fp32."""
     exponent = tl.maximum((to_bits(amax) + _exponent_bias(LARGEST, ROUND_UP)) >> 23, 0)
     inverse = finite_or_nan(from_bits((254 - exponent) << 23), amax)
     return tl.where(to_bits(amax) < INFINITY, exponent, 255).to(tl.uint8), inverse

@@ -21,7 +21,7 @@ def _offset(offsets: tl.tensor, stride: tl.tensor, group: tl.tensor, rows: tl.te
 def _rows_of_strip(
     offsets: tl.tensor, stride: tl.tensor, groups: tl.tensor, rows: tl.tensor, strip: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A strip's first row and the end of its group, where group g starts at offset // 128 + g."""
+    """A strip's first row and its group's end. Group g starts at strip offsets[g] // 128 + g."""
     low = 0
     high = groups
     while high - low > 1:

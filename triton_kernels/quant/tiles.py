@@ -20,8 +20,8 @@ class Blocks(NamedTuple):
 class Tiling(NamedTuple):
     """One program per tile, with K varying fastest. The tile's shape is a compile-time constant."""
 
-    down: Any
-    across: Any
+    down: Any  # the number of tiles along the rows
+    across: Any  # and along K
     rows: Any
     k: Any
 

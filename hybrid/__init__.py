@@ -1,6 +1,6 @@
 """Fused, grouped and block-scaled GEMMs for PyTorch.
 
-The public names are those in `__all__`, the functions in `hybrid.ops`, and
+The public names are those in `__all__`, `__version__`, the functions in `hybrid.ops`, and
 `hybrid.integrations.transformers.register`.
 
 Every other module is private, with or without a leading underscore, and may change in any release:
@@ -14,6 +14,8 @@ from ._explain import explain
 from ._settings import use_backend
 from .config import GemmConfig
 from .quantized import QuantizedTensor
+
+__version__ = "0.1.0"
 
 __all__ = [
     "GemmConfig",

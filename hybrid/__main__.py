@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from . import __version__
 from ._cli import compile, demo, info, selftest
 from ._rehearsal import TARGETS
 from .activations import ACTIVATIONS
@@ -65,6 +66,7 @@ def _add_compile_options(parser: argparse.ArgumentParser) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m hybrid")
+    parser.add_argument("--version", action="version", version=f"hybrid {__version__}")
     command = parser.add_subparsers(dest="command", required=True).add_parser
     command("info", help="show the GPU, the versions and each op's backend")
     command("demo", help="run a Llama-3-8B MLP forward and backward, beside PyTorch").add_argument(

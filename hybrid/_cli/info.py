@@ -1,6 +1,7 @@
 """``python -m hybrid info``: what a bug report needs to say about the machine."""
 
 import platform
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from tabulate import tabulate
 from torch._subclasses import FakeTensorMode
 
-from .. import explain, ops
+from .. import __version__, explain, ops
 from .._records import versions
 from .._selftest_record import passed
 from ..device import describe
@@ -17,6 +18,7 @@ from ..device import describe
 
 def machine(device: torch.device) -> str:
     facts = {"device": _describe(device), "python": platform.python_version(), **versions()}
+    facts["hybrid-kernels"] = __version__  # of the code that runs, which need not be installed
     return tabulate(facts.items(), tablefmt="plain", disable_numparse=True)
 
 
@@ -27,17 +29,24 @@ def run(device: torch.device) -> None:
         print(f"`python -m hybrid selftest` {status} on this GPU with these versions.")
 
     rows = []
+    notes: dict[str, str] = {}  # each reason is printed once, and the rows give its mark
     for name, call in _typical_calls(device).items():
-        try:
-            plan = explain(call)
-        except ValueError as error:  # a forced backend that cannot run it
-            rows.append((name, "none", str(error)))
-            continue
-        backends = ", ".join(dict.fromkeys(step.backend for step in plan.steps))
-        reasons = "\n".join(f"{backend}: {why}" for backend, why in plan.declined.items())
-        rows.append((name, backends, reasons))
+        backends, reasons = _decision(call)
+        marks = [notes.setdefault(reason, f"[{len(notes) + 1}]") for reason in reasons]
+        rows.append((name, backends, " ".join(marks)))
     print()
     print(tabulate(rows, headers=("op (bf16 unless marked)", "backend", "why not a better one")))
+    print("".join(f"\n{mark} {reason}" for reason, mark in notes.items()))
+
+
+def _decision(call: Callable[[], Any]) -> tuple[str, list[str]]:
+    """The backends that run a call, and why each better one does not."""
+    try:
+        plan = explain(call)
+    except ValueError as error:  # "backend ... is forced, but cannot run <this call>: <reason>"
+        return "none", [re.sub(r"(cannot run) [^:]*", r"\1 it", str(error))]
+    backends = ", ".join(dict.fromkeys(step.backend for step in plan.steps))
+    return backends, [f"{backend}: {why}" for backend, why in plan.declined.items()]
 
 
 def _describe(device: torch.device) -> str:

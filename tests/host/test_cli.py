@@ -1,9 +1,10 @@
+import re
 import sys
 
 import pytest
 import torch
 
-from hybrid import ops
+from hybrid import __version__, ops
 from hybrid.__main__ import main
 from hybrid._cli import demo
 from tests.conftest import HAS_GPU, HOPPER
@@ -26,12 +27,28 @@ def test_info_names_the_backend_of_each_op(command):
     assert torch.__version__.split("+")[0] in text
     rows = {line.split("  ")[0]: line for line in text.splitlines()}
     for name in ("gemm", "gemm_act", "gemm_dact", "gemm_symmetric", "mlp", "moe"):
-        assert BEST in rows[name].split(":")[0]
+        assert BEST in rows[name]
+
+
+def test_info_gives_each_reason_once(command):
+    table, _, notes = command("info").partition("\n[1] ")
+    reasons = dict(re.findall(r"^(\[\d+\]) (.*)", f"[1] {notes}", re.MULTILINE))
+    assert set(re.findall(r"\[\d+\]", table)) == set(reasons)
+    assert len(set(reasons.values())) == len(reasons)
+    assert not any(reason in table for reason in reasons.values())
+
+
+def test_the_version_is_that_of_the_running_code(command, capsys):
+    assert re.search(rf"^hybrid-kernels +{__version__}$", command("info"), re.MULTILINE)
+    with pytest.raises(SystemExit, match="0"):
+        command("--version")
+    assert capsys.readouterr().out == f"hybrid {__version__}\n"
 
 
 def test_info_says_why_a_forced_backend_cannot_run(command, monkeypatch):
     monkeypatch.setenv("HYBRID_BACKEND", "cute_sm90")
-    assert "'cute_sm90' is forced, but cannot run gemm" in command("info")
+    lines = [line for line in command("info").splitlines() if "is forced, but cannot run" in line]
+    assert lines and len({line.split(": ", 1)[1] for line in lines}) == len(lines)
 
 
 def test_demo_checks_and_times(command):

@@ -95,6 +95,8 @@ def _is_intact(compiled: Any) -> bool:
     """Checks an entry against the checksum that its first user left there, as a file's name."""
     folder, contents = cache_entry(compiled)
     checksum = folder / f"{zlib.crc32(contents):08x}.crc32"
-    if not any(folder.glob("*.crc32")):
+    if known := list(folder.glob("*.crc32")):
+        return checksum in known
+    with suppress(OSError):
         checksum.touch()
-    return checksum.exists()
+    return True

@@ -72,6 +72,8 @@ def test_a_read_only_folder_is_read_and_never_needed(machine):
 
     machine.set_mode(0o755)
     assert machine.builds() == 1
+    (checksum,) = machine.cache.glob("*/*.crc32")
+    checksum.unlink()  # as for a kernel that was compiled ahead of time, and never loaded
     machine.set_mode(0o555)
     assert machine.builds(obey_permissions) == 0
 

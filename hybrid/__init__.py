@@ -8,8 +8,9 @@ Every other module is private, with or without a leading underscore, and may cha
 `routes`, `cute_kernels` and `triton_kernels`. So are the custom ops in `torch.ops.hybrid`.
 """
 
-from . import integrations, ops
+from . import _flops, integrations, ops  # noqa: F401 - _flops registers its formulas
 from ._autotune import autotune
+from ._checkpoint import checkpoint_ops
 from ._explain import explain
 from ._settings import use_backend
 from .config import GemmConfig
@@ -19,6 +20,7 @@ __all__ = [
     "GemmConfig",
     "QuantizedTensor",
     "autotune",
+    "checkpoint_ops",
     "explain",
     "integrations",
     "ops",

@@ -148,6 +148,8 @@ def _stacklevel_of_user() -> int:
 def light_backend(device: torch.device, backend: str | None) -> str:
     """Where a light op runs: "triton" under any GPU backend, else "torch"."""
     forced = forced_backend(backend)
+    if device.type == "meta":  # nothing is launched, whichever backend is forced
+        forced = None
     on_gpu = device.type == "cuda"
     name = "torch" if forced == "torch" or not (forced or on_gpu) else "triton"
     if torch.compiler.is_compiling():

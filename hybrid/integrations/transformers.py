@@ -4,12 +4,17 @@ hybrid.integrations.transformers.register()
 model = AutoModelForCausalLM.from_pretrained(name, experts_implementation="hybrid")
 """
 
+import inspect
+from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import ops
 from ..activations import ACTIVATIONS
+from ..ops._subclasses import compile_time_constant, overrides_products
 from ..quantized import QuantizedTensor
 
 __all__ = ["register"]
@@ -57,20 +62,44 @@ def _library_name(kind: type) -> str:
     return kind.__name__ if kind.__module__.startswith(("torch.", "transformers.")) else ""
 
 
-def _probed_gate(experts: Any) -> str | None:
-    """The gated activation that a module is seen to compute, on halves. It is tried once.
+def _probed_gate(experts: Any, owner: type) -> str | None:
+    """The gated activation that a module is seen to compute, on halves.
 
-    All FP8 models share one class, whose gate follows settings that change between releases.
+    All FP8 models share one class, whose gate follows settings that change between releases. They
+    are read in each call, and the gate is tried once for each set of values.
     """
-    if not hasattr(experts, "_hybrid_activation"):
-        if torch.compiler.is_compiling():
-            torch._dynamo.graph_break(msg="hybrid's FP8 experts must first run outside the graph")
-        sizes = torch.logspace(-2, 5, 57, device="cpu")
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    settings: list[tuple[str, Any]] = []
+    for name in _names_in_gate(owner):
+        value = getattr(experts, name, ...)
+        if isinstance(value, (int, float)):  # which torch.compile may have made symbolic
+            settings.append((name, guard_scalar(value)))
+        elif value is None or isinstance(value, str):
+            settings.append((name, value))
+    return _gate_for(owner, type(experts.act_fn), tuple(settings))
+
+
+@compile_time_constant
+def _names_in_gate(owner: Any) -> tuple[str, ...]:
+    return inspect.unwrap(owner._apply_gate).__code__.co_names
+
+
+@compile_time_constant
+def _gate_for(owner: Any, act_fn: type, settings: tuple[tuple[str, Any], ...]) -> str | None:
+    return _try_gate(owner._apply_gate, act_fn, settings)
+
+
+@cache
+def _try_gate(gate: Any, act_fn: type, settings: tuple[tuple[str, Any], ...]) -> str | None:
+    with _disable_current_modes():  # the values matter, also while a model is traced
+        sizes = torch.logspace(-2, 5, 57, dtype=torch.float32, device="cpu")
         gate_up = torch.cartesian_prod(*[torch.cat([-sizes, sizes])] * 2)
-        theirs = experts._apply_gate(gate_up)
-        matches = (name for name in _GATED if _agrees(name, gate_up, theirs))
-        experts._hybrid_activation = next(matches, None)
-    return experts._hybrid_activation
+        try:
+            theirs = gate(SimpleNamespace(**dict(settings), act_fn=act_fn()), gate_up)
+        except AttributeError:  # it depends on more than the settings
+            return None
+        return next((name for name in _GATED if _agrees(name, gate_up, theirs)), None)
 
 
 def _agrees(activation: str, gate_up: torch.Tensor, theirs: torch.Tensor) -> bool:
@@ -90,7 +119,7 @@ def _gating(experts: Any) -> tuple[str, int | None]:
         owner: Any = next(kind for kind in type(experts).__mro__ if "_apply_gate" in vars(kind))
         if _library_name(owner) == "FP8Experts":
             fixed = _library_name(type(experts.act_fn)) in _ACTIVATIONS  # it has no parameters
-            if fixed and (activation := _probed_gate(experts)):
+            if fixed and (activation := _probed_gate(experts, owner)):
                 return activation, None
             raise _unsupported(experts, "its gate")
         if clamped := _CLAMPED_GATES.get(_library_name(owner)):
@@ -114,6 +143,8 @@ def _gating(experts: Any) -> tuple[str, int | None]:
 def _weight(experts: Any, name: str) -> torch.Tensor | QuantizedTensor:
     """A projection as `ops.moe` takes it, in the module's own memory."""
     weight = getattr(experts, name)
+    if overrides_products(weight):  # checked here, since a transpose may strip the class
+        raise _unsupported(experts, f"the products of {name}, a {type(weight).__name__}")
     if weight.element_size() > 1:
         return weight.mT if experts.is_transposed else weight
     scheme = (weight.dtype, tuple(experts.block_size or ()), experts.activation_scheme)

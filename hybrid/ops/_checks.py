@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..activations import ACTIVATIONS, Activation
+from ._subclasses import PLAIN_TYPES, check_subclass
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INDICES = (torch.int32, torch.int64)
@@ -23,8 +24,10 @@ def check_tensor(
     device: torch.device | None = None,
     ndim: int | tuple[int, ...] | None = None,
 ) -> None:
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} has type {type(tensor).__name__}; expected a tensor")
+    if type(tensor) not in PLAIN_TYPES:
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{name} has type {type(tensor).__name__}; expected a tensor")
+        check_subclass(name, tensor)
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} is sparse or nested; expected a dense tensor")
     if tensor.dtype not in dtypes:

@@ -8,8 +8,9 @@ from torch import Tensor
 from ..backends.torch import group_boundaries
 from ..dispatch import light_backend
 from . import _gemm  # which imports this module, so its names are looked up late
+from ._autocast import autocast_disabled
 from ._call import READ, Call, inputs_of
-from ._modes import missing_gradient
+from ._modes import missing_gradient, needs_grad, traced
 
 _DIFFERENTIABLE = ("a", "b", "c", "bias")
 
@@ -36,6 +37,7 @@ def save(ctx: Any, call: Call) -> None:
     keep = {"alpha_tensor", "beta_tensor", "cu_seqlens_m", "a_idx"} if computed else set()
     keep |= {other for field, other in ("ab", "ba") if field in computed}
     ctx.save_for_backward(*(t if field in keep else None for field, t in inputs.items()))
+    ctx.set_materialize_grads(False)  # or autograd fills those of unused outputs with zeros
     ctx.rest = call[READ.stop :]
     ctx.operand_dtype = call.a.dtype
 
@@ -43,10 +45,11 @@ def save(ctx: Any, call: Call) -> None:
 def gradients(ctx: Any, *output_grads: Tensor | None) -> list[Tensor | None]:
     """The gradient of each tensor that the call read."""
     call = Call(*ctx.saved_tensors, *ctx.rest)
-    grad = next(g for g in output_grads if g is not None)
+    grad = next((g for g in output_grads if g is not None), None)
     results = dict.fromkeys(Call._fields[READ])
-    # Forward has already settled the dtypes, whether or not backward runs under autocast.
-    with torch.autocast("cuda" if grad.is_cuda else "cpu", enabled=False):
+    if grad is None:
+        return list(results.values())
+    with autocast_disabled(grad.device):
         if "a" in ctx.wanted or "b" in ctx.wanted:
             operand = _as_operand(call, grad, ctx.operand_dtype)
         for field, (shape, dtype, column_major, missing) in ctx.wanted.items():
@@ -76,15 +79,17 @@ def _product(call: Call, x: Tensor, y: Tensor, column_major: bool, **options: An
     if column_major:
         return _product(call, y.mT, x.mT, False, **options).mT
     alpha = call.alpha if call.alpha_tensor is None else call.alpha_tensor
-    return _gemm_like(call, x, y, alpha=alpha, **options)
+    return _gemm_on(call.backend, call.sm_count, x, y, alpha=alpha, **options)
 
 
-def _gemm_like(call: Call, x: Tensor, y: Tensor, **options: Any) -> Tensor:
-    """A GEMM with the backend and the SMs of `call`."""
+def _gemm_on(
+    backend: str | None, sm_count: int | None, x: Tensor, y: Tensor, **options: Any
+) -> Tensor:
+    """A GEMM with the backend and the SMs of forward."""
     # CuTe declines K = 0 and fp32, which the gradients of a call that it accepted can have.
     portable = y.dtype is torch.float32 or (type(y.shape[-2]) is int and y.shape[-2] == 0)
-    backend = light_backend(y.device, call.backend) if portable else call.backend
-    return _gemm.gemm(x, y, backend=backend, sm_count=call.sm_count, **options)
+    backend = light_backend(y.device, backend) if portable else backend
+    return _gemm.gemm(x, y, backend=backend, sm_count=sm_count, **options)
 
 
 def _batched_product(
@@ -147,10 +152,23 @@ def _grad_bias(call: Call, grad: Tensor) -> Tensor:
         return grad.sum(-2, dtype=torch.float32).reshape(
             grad.shape[0] if grad.ndim == 3 else 1, grad.shape[-1]
         )
-    ones = grad.new_ones(grad.shape[0], 8).mT  # eight rows keep it 16-byte aligned
-    groups = call.cu_seqlens_m
-    sums = _gemm_like(call, ones, grad.contiguous(), cu_seqlens_k=groups, out_dtype=torch.float32)
-    return sums[:, 0]
+    run = _registered_group_sums if traced(grad) and not needs_grad(grad) else _group_sums
+    return run(grad, call.cu_seqlens_m, call.backend, call.sm_count)
+
+
+def _group_sums(rows: Tensor, groups: Tensor, backend: str | None, sm_count: int | None) -> Tensor:
+    """A product with ones. It is an op of its own so that a FLOP counter does not count it."""
+    ones = rows.new_ones(rows.shape[0], 8).mT  # eight rows keep it 16-byte aligned
+    options = {"cu_seqlens_k": groups, "out_dtype": torch.float32}
+    return _gemm_on(backend, sm_count, ones, rows.contiguous(), **options)[:, 0]
+
+
+_registered_group_sums = torch.library.custom_op("hybrid::group_sums", _group_sums, mutates_args=())
+
+
+@_registered_group_sums.register_fake
+def _(rows: Tensor, groups: Tensor, backend: str | None, sm_count: int | None) -> Tensor:
+    return rows.new_empty(groups.shape[0] - 1, 8, rows.shape[1], dtype=torch.float32)[:, 0]
 
 
 @torch.library.custom_op("hybrid::scatter_rows", mutates_args=())

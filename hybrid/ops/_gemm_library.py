@@ -29,6 +29,7 @@ from ._call import (
     tensors_of,
 )
 from ._execute import execute, steps
+from ._subclasses import check_subclass
 
 _KNOBS = tuple(knob.name for knob in fields(GemmConfig))
 _RASTERS = ("m", "n")
@@ -64,7 +65,7 @@ def _decode(codes: tuple[int, ...]) -> GemmConfig:
     return GemmConfig(**values)
 
 
-def _to_call(arguments: tuple[Any, ...]) -> Call:
+def to_call(arguments: tuple[Any, ...]) -> Call:
     *rest, config = arguments
     if len(arguments) < len(Call._fields):
         rest[READ.stop : READ.stop] = [None] * (WRITTEN.stop - WRITTEN.start)
@@ -72,7 +73,7 @@ def _to_call(arguments: tuple[Any, ...]) -> Call:
 
 
 def _real(*arguments: Any) -> tuple[Tensor | None, ...]:
-    call = _to_call(arguments)
+    call = to_call(arguments)
     given = (call.out, call.postact_out, None, None, None)
     return tuple(
         call.a.new_empty(0) if result is own else result
@@ -81,7 +82,7 @@ def _real(*arguments: Any) -> tuple[Tensor | None, ...]:
 
 
 def _fake(*arguments: Any) -> tuple[Tensor, ...]:
-    call = _to_call(arguments)
+    call = to_call(arguments)
     return tuple(
         call.a.new_empty(new[0], dtype=new[1]) if new else call.a.new_empty(0)
         for new in check(call).allocations
@@ -107,7 +108,7 @@ _functional.register_autograd(
         *_gemm_backward.gradients(ctx, *grads),
         *[None] * (len(Call._fields) - WRITTEN.stop),
     ),
-    setup_context=lambda ctx, inputs, output: _gemm_backward.save(ctx, _to_call(inputs)),
+    setup_context=lambda ctx, inputs, output: _gemm_backward.save(ctx, to_call(inputs)),
 )
 
 
@@ -123,7 +124,7 @@ def _has_dynamic_offset(tensor: Tensor | None) -> bool:
 
 def _mutate_views(*arguments: Any) -> Any:
     """Inductor drops the symbolic offset of a view that an op writes, so that gets a copy."""
-    call, given = _to_call(arguments), list(arguments)
+    call, given = to_call(arguments), list(arguments)
     views = [i for i in range(WRITTEN.start, WRITTEN.stop) if _has_dynamic_offset(arguments[i])]
     if views and call.signals is not None:  # which could then be raised before the rows are there
         raise ValueError(
@@ -151,7 +152,10 @@ def _writer() -> Any:
 
 
 def run_registered(call: Call) -> Results:
-    if not is_compiling():
+    if is_compiling():  # where `check` runs later, on tensors that a subclass has unwrapped
+        check_subclass("a", call.a)
+        check_subclass("b", call.b)
+    else:
         geometry = check(call)  # before the schema's own, less helpful errors
         if (decisions := recording.get()) is not None:
             decisions += steps(call, geometry)

@@ -8,6 +8,7 @@ from torch.compiler import is_compiling
 
 from ..quantized import QuantizedTensor
 from . import _gemm_backward
+from ._autocast import autocast
 from ._call import (
     READ,
     Call,
@@ -19,7 +20,7 @@ from ._call import (
 from ._execute import execute
 from ._gemm_library import run_registered
 from ._gemm_quantized import unwrap, wrap_results
-from ._modes import autocast, needs_grad, refuse_backward, traced
+from ._modes import needs_grad, refuse_backward, traced
 
 
 def run(call: Call) -> Any:

@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._settings import checking_indices, forced_backend
+from ._autocast import autocast, autocast_disabled
 from ._checks import FLOATS, INDICES, check_range, check_shape, check_tensor
 from ._gemm import gemm
 from ._layer import first_order_only
-from ._modes import autocast, traced
+from ._modes import traced
 
 
 def grouped_mm(
@@ -111,7 +112,7 @@ class _GroupedByDepth(torch.autograd.Function):
         if ctx.needs_input_grad[2]:
             dbias = grad.sum((0, 1) if bias.ndim == 1 else 1, dtype=torch.float32).to(bias.dtype)
         grad = grad.to(a.dtype).contiguous()
-        with torch.autocast(grad.device.type, enabled=False):
+        with autocast_disabled(grad.device):
             if ctx.needs_input_grad[0]:
                 da = gemm(b, grad.mT, cu_seqlens_m=cu_seqlens, backend=ctx.backend).T
             if ctx.needs_input_grad[1]:

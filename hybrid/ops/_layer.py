@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..dispatch import recording
+from ._autocast import autocast_disabled
 from ._gemm import gemm
 from ._modes import needs_grad, traced
 
@@ -42,7 +43,8 @@ def weight_gradient(a: Tensor, b: Tensor, out: Tensor, **options: Any) -> Tensor
 
 def is_opaque(*tensors: Any) -> bool:
     """Whether a layer runs as one custom op. `explain` traces too, but wants to see each GEMM."""
-    return traced(*tensors) and (torch.compiler.is_compiling() or recording.get() is None)
+    opaque = traced(*tensors) or tensors[0].is_meta  # which the op's fake kernel serves
+    return opaque and (torch.compiler.is_compiling() or recording.get() is None)
 
 
 def differentiable(
@@ -68,14 +70,16 @@ def differentiable(
 
     def save(ctx: Any, options: Options, preact: Tensor | None, x: Tensor, *rest: Any) -> None:
         ctx.options = options
+        ctx.set_materialize_grads(False)  # or autograd fills a gradient of preact with zeros
         ctx.save_for_backward(preact, x if rest[0].requires_grad else None, *rest)
 
     def run_backward(options: Options, needs: Sequence[bool], grad: Tensor, *saved: Any) -> Any:
-        # Forward settled the dtypes, whether or not backward runs under autocast.
-        with torch.autocast(grad.device.type, enabled=False):
+        with autocast_disabled(grad.device):
             return backward(options, needs, grad, *saved)
 
-    def gradients(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    def gradients(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
         first_order_only(name)
         needs = ctx.needs_input_grad[-len(names) :]
         if is_opaque(grad):
@@ -125,7 +129,10 @@ def differentiable(
 
     def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
         ctx.mark_non_differentiable(output[1])
-        save(ctx, Options(*inputs[1 : 1 + count]), output[1], *inputs[1 + count :])
+        keep, options, tensors = inputs[0], Options(*inputs[1 : 1 + count]), inputs[1 + count :]
+        # A graph that was traced on inputs with no gradient may be trained later.
+        preact = output[1] if keep else forward_op(True, *inputs[1:])[1]
+        save(ctx, options, preact, *tensors)
 
     forward_op.register_autograd(gradients, setup_context=setup_context)
 

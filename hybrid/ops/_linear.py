@@ -10,6 +10,7 @@ from ..quantized import QuantizedTensor
 from . import _quantized_layers
 from ._activation import activation as activate
 from ._activation import dactivation
+from ._autocast import autocast
 from ._gemm import gemm, gemm_act, gemm_dact
 from ._layer import Options, differentiable, weight_gradient
 from ._layer_inputs import (
@@ -21,7 +22,6 @@ from ._layer_inputs import (
     checked_options,
     unflatten_like,
 )
-from ._modes import autocast
 
 Gradients = tuple[Tensor | None, ...]
 

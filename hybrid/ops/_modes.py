@@ -1,16 +1,33 @@
-"""What PyTorch's modes ask of an op: tracing, autocast, autograd and the current device."""
+"""What PyTorch's modes ask of an op: tracing, autograd and the current device."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled, _len_torch_dispatch_stack
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+from ._subclasses import PLAIN_TYPES
+
 _AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
+
+
+def refuse_transforms() -> None:
+    """Raises under the transforms that no op supports."""
+    if _are_functorch_transforms_active():
+        raise NotImplementedError(
+            "hybrid's ops cannot run under a torch.func transform (vmap, grad, vjp, jacrev, jvp, "
+            "functionalize); pass a batch dimension, or use torch.autograd.grad or torch.compile"
+        )
+    if not is_compiling() and _is_tracing():  # it would record the allocations and not the kernels
+        raise NotImplementedError("torch.jit.trace cannot record hybrid's ops; use torch.export")
 
 
 def traced(*tensors: Any) -> bool:
@@ -19,11 +36,12 @@ def traced(*tensors: Any) -> bool:
     That is so under torch.compile, in a dispatch mode (`explain` is one) and for tensor subclasses.
     Such an op would drop a forward-mode tangent, so an eager call with one is refused here.
     """
+    refuse_transforms()
     if is_compiling():
         return True
     if not _len_torch_dispatch_stack():
         for t in tensors:  # any() would take twice as long
-            if t is not None and type(t) not in _PLAIN_TYPES and isinstance(t, Tensor):
+            if t is not None and type(t) not in PLAIN_TYPES and isinstance(t, Tensor):
                 break
         else:
             return False
@@ -52,27 +70,13 @@ def _has_tangent(tensors: tuple[Any, ...]) -> bool:
 def plain_eager(a: Any, b: Any) -> bool:
     """Outside torch.compile: whether no other mode in this file concerns these two tensors."""
     return (
-        type(a) in _PLAIN_TYPES
-        and type(b) in _PLAIN_TYPES
+        type(a) in PLAIN_TYPES
+        and type(b) in PLAIN_TYPES
         and not ((a.requires_grad or b.requires_grad) and torch.is_grad_enabled())
         and not (_len_torch_dispatch_stack() or _is_any_autocast_enabled())
+        and not (_are_functorch_transforms_active() or _is_tracing())
         and forward_ad._current_level < 0
     )
-
-
-def autocast(*tensors: Any) -> tuple[Any, ...]:
-    """The arguments, with float tensors cast as `torch.matmul` would cast them under autocast."""
-    if not _is_any_autocast_enabled():
-        return tensors
-    return tuple(_autocast_one(t) for t in tensors)
-
-
-def _autocast_one(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.dtype in (torch.float32, torch.bfloat16, torch.float16):
-        kind = value.device.type
-        if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
-            return value.to(torch.get_autocast_dtype(kind))
-    return value
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:
@@ -116,6 +120,7 @@ def refuse_backward(what: str, output: Tensor, *inputs: Any) -> Tensor:
     """Makes backward raise at `output`, which `what` wrote from `inputs` unseen by autograd."""
     if not needs_grad(output, *inputs):
         return output
+    refuse_transforms()
     sources: list[Tensor] = []
     for t in inputs:
         if needs_grad(t) and not any(t is seen for seen in (output, *sources)):

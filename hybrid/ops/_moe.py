@@ -16,6 +16,7 @@ from ..dispatch import recording
 from ..quantized import QuantizedTensor
 from . import _quantized_layers
 from ._activation import activation as activate
+from ._autocast import autocast
 from ._checks import FLOATS, INDICES, check_shape, check_tensor
 from ._gemm import gemm, gemm_act, gemm_dact
 from ._layer import Options, differentiable, weight_gradient
@@ -28,7 +29,7 @@ from ._layer_inputs import (
     row_major,
     unflatten_like,
 )
-from ._modes import autocast
+from ._modes import refuse_transforms
 from ._routing import route
 from ._rows import row_kernels
 
@@ -64,6 +65,7 @@ def moe(
             and its equal, consecutive share of the experts, and ids are global.
         activation_format: as in `mlp`, for weights that are quantized and so have no backward.
     """
+    refuse_transforms()  # before a traced size reaches `route`
     check_input(x)
     x, w1, b1, w2, b2 = autocast(x, w1, b1, w2, b2)
     *batch, width = x.shape

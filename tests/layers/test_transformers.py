@@ -15,6 +15,7 @@ from tests.conftest import HOPPER
 from tests.helpers import DEVICE, GPU, HALF, assert_same_bits
 
 from .cases import EXPERTS, HIDDEN, INNER, TOKENS, TOP_K, moe_inputs
+from .subclasses import Fp8Training
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.timeout(120, method="thread")  # the first import of a model is slow
@@ -273,17 +274,48 @@ def test_experts_compile_whole(name):
     assert_same_bits(compiled(*arguments), experts(*arguments))
 
 
+@pytest.mark.parametrize("mode", ["eager", "compiled", "dynamic"])
 @torch.no_grad()
-def test_fp8_experts_compile_whole_once_they_have_run():
+def test_fp8_experts_follow_changes_to_their_gate(mode):
     experts, inputs = fp8_experts(), moe_inputs(hidden=256)
     arguments = inputs["x"], inputs["topk_ids"], inputs["topk_weights"]
-    whole = torch.compile(experts, fullgraph=True, backend="aot_eager")
-    with pytest.raises(Exception, match="must first run outside the graph"):
-        whole(*arguments)
-    first = torch.compile(experts, backend="aot_eager")(*arguments)
+    attributes, run = set(vars(experts)), experts
+    if mode != "eager":
+        torch.compiler.reset()
+        run = torch.compile(experts, fullgraph=True, backend="aot_eager", dynamic=mode == "dynamic")
+    w1, w2 = (
+        hybrid.QuantizedTensor(weight, scales, "fp8_128x128")
+        for weight, scales in [
+            (experts.gate_up_proj, experts.gate_up_proj_scale_inv),
+            (experts.down_proj, experts.down_proj_scale_inv),
+        ]
+    )
+    for activation, changes in [
+        ("swiglu", {}),
+        ("reglu", {"act_fn": torch.nn.ReLU()}),
+        ("swiglu_oai", {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}),
+    ]:
+        for name, value in changes.items():
+            setattr(experts, name, value)
+        options = {"activation": activation, "activation_format": "fp8_1x128"}
+        assert_same_bits(run(*arguments), hybrid.ops.moe(*arguments, w1, w2, **options))
+    assert not [name for name in set(vars(experts)) - attributes if "hybrid" in name]
+    experts.swiglu_limit = 10.0
+    with pytest.raises(Exception, match="cannot run FP8Experts"):
+        run(*arguments)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_experts_that_are_wrapped_for_fp8_training_are_refused(name, compiled):
+    experts, inputs = experts_of(build(name, dtype=HALF))[0], moe_inputs()
+    arguments = inputs["x"], inputs["topk_ids"], inputs["topk_weights"]
     torch.compiler.reset()
-    assert_same_bits(whole(*arguments), first)
-    assert_same_bits(experts(*arguments), first)
+    run = torch.compile(experts, backend="aot_eager") if compiled else experts
+    run(*arguments)
+    experts.down_proj = torch.nn.Parameter(Fp8Training(experts.down_proj.detach()))
+    with pytest.raises(ValueError, match=r"cannot run .*down_proj, a Fp8Training.*grouped_mm"):
+        run(*arguments)
 
 
 def test_a_loaded_model_switches_and_trains_under_autocast(tokens, launches):

@@ -9,7 +9,7 @@ from ..activations import ACTIVATIONS
 from ..dispatch import light_backend
 from ._checks import FLOATS, check_activation, check_gate_width, check_shape, check_tensor
 from ._light import run_light
-from ._modes import needs_grad, refuse_backward, traced
+from ._modes import needs_grad, refuse_backward, refuse_batched, traced
 
 
 def activation(
@@ -75,6 +75,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    refuse_batched(grad)
     (x,) = ctx.saved_tensors
     dx = dactivation(
         grad, x, ctx.activation, gate_interleave=ctx.gate_interleave, backend=ctx.backend

@@ -10,7 +10,7 @@ from ..dispatch import light_backend
 from . import _gemm  # which imports this module, so its names are looked up late
 from ._autocast import autocast_disabled
 from ._call import READ, Call, inputs_of
-from ._modes import missing_gradient, needs_grad, traced
+from ._modes import missing_gradient, needs_grad, refuse_batched, traced
 
 _DIFFERENTIABLE = ("a", "b", "c", "bias")
 
@@ -49,6 +49,7 @@ def gradients(ctx: Any, *output_grads: Tensor | None) -> list[Tensor | None]:
     results = dict.fromkeys(Call._fields[READ])
     if grad is None:
         return list(results.values())
+    refuse_batched(grad)
     with autocast_disabled(grad.device):
         if "a" in ctx.wanted or "b" in ctx.wanted:
             operand = _as_operand(call, grad, ctx.operand_dtype)

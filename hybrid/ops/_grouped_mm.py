@@ -11,7 +11,7 @@ from ._autocast import autocast, autocast_disabled
 from ._checks import FLOATS, INDICES, check_range, check_shape, check_tensor
 from ._gemm import gemm
 from ._layer import first_order_only
-from ._modes import traced
+from ._modes import refuse_batched, traced
 
 
 def grouped_mm(
@@ -107,6 +107,7 @@ class _GroupedByDepth(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         first_order_only("grouped_mm")
+        refuse_batched(grad)
         a, b, bias, cu_seqlens = ctx.saved_tensors
         da = db = dbias = None
         if ctx.needs_input_grad[2]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..dispatch import recording
 from ._autocast import autocast_disabled
 from ._gemm import gemm
-from ._modes import needs_grad, traced
+from ._modes import needs_grad, refuse_batched, traced
 
 
 class Options(NamedTuple):
@@ -81,6 +81,7 @@ def differentiable(
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         first_order_only(name)
+        refuse_batched(grad)
         needs = ctx.needs_input_grad[-len(names) :]
         if is_opaque(grad):
             preact, *tensors = ctx.saved_tensors

@@ -30,14 +30,25 @@ def refuse_transforms() -> None:
         raise NotImplementedError("torch.jit.trace cannot record hybrid's ops; use torch.export")
 
 
+def refuse_batched(grad: Tensor) -> None:
+    """Call at the start of a backward. Autograd batches gradients without `torch.func`."""
+    if not is_compiling() and torch._C._functorch.is_legacy_batchedtensor(grad):
+        raise NotImplementedError(
+            "hybrid's ops take one gradient at a time; expected is_grads_batched=False, or "
+            "vectorize=False in torch.autograd.functional"
+        )
+
+
 def traced(*tensors: Any) -> bool:
     """Whether the call must go through its torch.library op, which is slower but can be seen.
 
     That is so under torch.compile, in a dispatch mode (`explain` is one) and for tensor subclasses.
     Such an op would drop a forward-mode tangent, so an eager call with one is refused here.
     """
-    refuse_transforms()
-    if is_compiling():
+    compiling = is_compiling()
+    if _are_functorch_transforms_active() or (not compiling and _is_tracing()):  # saves a call
+        refuse_transforms()
+    if compiling:
         return True
     if not _len_torch_dispatch_stack():
         for t in tensors:  # any() would take twice as long

@@ -259,6 +259,22 @@ def test_compiled_func_transforms_are_refused(transform):
         torch.compile(run, backend="aot_eager", fullgraph=True)(x)
 
 
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_batched_gradients_are_refused(name):
+    function, (first, *rest) = positional(CASES[name])
+    out = function(first.requires_grad_(), *rest)
+    with pytest.raises(NotImplementedError, match="is_grads_batched=False"):
+        torch.autograd.grad(out, first, torch.stack([out, out]).detach(), is_grads_batched=True)
+
+
+@pytest.mark.parametrize("name", ["gemm_into", "masked_fp8", "moe"])
+def test_exported_graphs_can_be_functionalized(name):
+    function, tensors = positional(CASES[name])
+    program = torch.export.export(Module(function), tensors).run_decompositions({})
+    _, tensors = positional(CASES[name])
+    assert_same_bits(program.module()(*tensors), function(*tensors))
+
+
 def test_parametrized_weights():
     x = CASES["linear"].inputs()["x"]
     module = parametrizations.weight_norm(torch.nn.Linear(x.shape[1], 64, device=DEVICE))

@@ -129,7 +129,7 @@ def test_threads_and_streams_share_a_weight():
     expected = ops.linear(x, weight.detach().to(HALF)).cpu()
 
     def run(_):
-        with torch.cuda.stream(torch.cuda.Stream()) if x.is_cuda else autocast(), autocast():
+        with torch.cuda.stream(torch.cuda.Stream() if x.is_cuda else None), autocast():
             outputs = [ops.linear(x, weight) for _ in range(8)]
             return [out.cpu() for out in outputs]
 

@@ -201,7 +201,7 @@ def test_opcheck():
         with_gradients(training, training_inputs(7))
         inference(*inference_inputs(7))
     names = {op.name().removeprefix("hybrid::") for op in recorder.calls}
-    light = {"activation", "dactivation", "cu_seqlens", "route", "scatter_rows"}
+    light = {"activation", "dactivation", "cu_seqlens", "route", "scatter_rows", "group_sums"}
     assert names == {"gemm", "gemm_into", *light}
     for op, args in recorder.calls.items():
         differentiable = op.name() in ("hybrid::gemm", "hybrid::activation")

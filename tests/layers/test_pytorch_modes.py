@@ -225,7 +225,8 @@ def test_exported_graphs_train(name):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
+@pytest.mark.filterwarnings("ignore:.*trace")
 def test_jit_trace_is_refused(name):
     with pytest.raises(NotImplementedError, match=r"torch\.jit\.trace cannot record"):
         torch.jit.trace(*positional(CASES[name]))

@@ -293,14 +293,14 @@ def test_fp8_experts_follow_changes_to_their_gate(mode):
     for activation, changes in [
         ("swiglu", {}),
         ("reglu", {"act_fn": torch.nn.ReLU()}),
-        ("swiglu_oai", {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}),
+        ("swiglu_oai", {"swiglu_alpha": 1.702, "swiglu_limit": 7.0, "limit": 7.0}),
     ]:
         for name, value in changes.items():
             setattr(experts, name, value)
         options = {"activation": activation, "activation_format": "fp8_1x128"}
         assert_same_bits(run(*arguments), hybrid.ops.moe(*arguments, w1, w2, **options))
     assert not [name for name in set(vars(experts)) - attributes if "hybrid" in name]
-    experts.swiglu_limit = 10.0
+    experts.swiglu_limit = experts.limit = 10.0
     with pytest.raises(Exception, match="cannot run FP8Experts"):
         run(*arguments)
 

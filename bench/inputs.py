@@ -1,7 +1,7 @@
 """Random arguments for each kind of case. Results have unit variance, as in a real model."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,16 +9,7 @@ from torch import Tensor
 from hybrid import ops
 
 from .case import DEVICE, DTYPE, GPU, Inputs
-
-
-class Model(NamedTuple):
-    """A mixture-of-experts layer and its batch."""
-
-    tokens: int
-    experts: int
-    top: int
-    hidden: int
-    intermediate: int
+from .models import Model
 
 
 def _size(size: int) -> int:
@@ -39,6 +30,18 @@ def dense(m: int, n: int, k: int) -> Inputs:
     return {"a": _randn(m, k), "b": _weight(n, k).T}
 
 
+def input_gradient(m: int, n: int, k: int) -> Inputs:
+    """A (K, N) weight is read as it is stored."""
+    m, n, k = map(_size, (m, n, k))
+    return {"a": _randn(m, k), "b": _randn(k, n, scale=k**-0.5)}
+
+
+def weight_gradient(m: int, n: int, k: int) -> Inputs:
+    """K counts the tokens, so neither operand is contiguous along it."""
+    m, n, k = map(_size, (m, n, k))
+    return {"a": _randn(k, m, scale=k**-0.5).T, "b": _randn(k, n)}
+
+
 def act(activation: str, m: int, n: int, k: int) -> Inputs:
     return dense(m, n, k) | {"activation": activation}
 
@@ -54,9 +57,10 @@ def symmetric(m: int, k: int) -> Inputs:
     return {"a": _weight(_size(m), _size(k))}
 
 
-def masked(rows: int, n: int, k: int) -> Inputs:
+def masked(rows: int, n: int, k: int, groups: int = 32, capacity: int = 512) -> Inputs:
     """Groups within 30% of `rows`. The output is reused, as in serving, so nothing is zeroed."""
-    groups, capacity, n, k = 32 if GPU else 3, 512, _size(n), _size(k)
+    if not GPU:
+        rows, n, k, groups, capacity = *map(_size, (rows, n, k)), min(groups, 3), 256
     lengths = rows * torch.empty(groups, device=DEVICE).uniform_(0.7, 1.3)
     return {
         "a": _randn(groups, capacity, k),
@@ -122,6 +126,25 @@ def moe(model: Model) -> Inputs:
         "w1": _weight(experts, 2 * inner, hidden),
         "w2": _weight(experts, hidden, inner),
     }
+
+
+def linear(size: int) -> Inputs:
+    return {"x": _randn(size, size), "weight": _weight(size, size)}
+
+
+def mlp(tokens: int, hidden: int, inner: int) -> Inputs:
+    tokens, hidden, inner = map(_size, (tokens, hidden, inner))
+    return {
+        "x": _randn(tokens, hidden),
+        "w1": _weight(2 * inner, hidden),
+        "w2": _weight(hidden, inner),
+    }
+
+
+def quantized_layer(make: Callable[[], Inputs], format: str, **options: Any) -> Inputs:
+    """An `mlp`'s or a `moe`'s inputs, with both weights quantized."""
+    x = make()
+    return x | {name: ops.quantize(x[name], format) for name in ("w1", "w2")} | options
 
 
 def light(**arguments: str) -> Inputs:

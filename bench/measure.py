@@ -1,10 +1,9 @@
 """What a worker process does with a case: compile for it, or check it and time it."""
 
-import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -14,10 +13,12 @@ import hybrid
 
 from . import checks
 from .case import DEVICE, DTYPE, GPU, Case, Inputs, Peer, Run
-from .timing import race
+from .failures import gpu_is_usable, summary
+from .timing import fastest, race
 
 Config = hybrid.GemmConfig | None
 OURS, AGAIN = "ours", "ours again"
+PEER_SLACK = 4  # a peer within this multiple of our error bound is less accurate, but not wrong
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Result:
     Attributes:
         noise: the relative difference between two timings of ours, raced as separate contenders.
         peers: for each peer, its time; `variants` has the config in which it was fastest.
+        goal, recorded: the case's.
         configs: in a sweep, our time under each config that ran and was right.
         wrong: whether our result failed its check, which keeps the row out of every figure.
         errors: what failed. `notes` has what was skipped, or should be known.
@@ -41,6 +43,8 @@ class Result:
     work: float | None = None
     unit: str = ""
     kept: float | None = None
+    goal: float | None = None
+    recorded: float | None = None
     peers: dict[str, float] = field(default_factory=dict)
     variants: dict[str, str] = field(default_factory=dict)
     configs: dict[str, float] = field(default_factory=dict)
@@ -52,7 +56,11 @@ class Result:
     def ratio(self) -> float | None:
         if self.wrong or not self.seconds or not self.peers:
             return None
-        return min(self.peers.values()) / self.seconds
+        return (self.goal or 1) * min(self.peers.values()) / self.seconds
+
+    @property
+    def strongest(self) -> str:
+        return min(self.peers, key=self.peers.__getitem__, default="")
 
 
 def label(config: Config) -> str:
@@ -89,23 +97,31 @@ def _declines(case: Case, config: Config, inputs: Inputs) -> str | None:
 
 
 def preload(modules: Iterable[str] = ()) -> None:
-    """Imports `modules` and hybrid's backends, and starts CUDA. Compiles nothing."""
-    for module in modules:
-        import_module(module)
+    """Imports hybrid's backends and `modules`, and starts CUDA and autograd. Compiles nothing."""
     x = torch.ones(64, 64, dtype=DTYPE, device=DEVICE)
     hybrid.explain(hybrid.ops.gemm, x, x)
+    torch.autograd.grad(x.requires_grad_() * 2, x, x.detach())
+    for module in modules:
+        import_module(module)
+
+
+def _bound(case: Case, peer: Peer, prepared: Inputs) -> Run:
+    return (peer.bind or case.bind)(peer.function, prepared)
 
 
 def warm(case: Case, contender: Peer | Config) -> None:
     """Calls one contender once, to fill its disk cache."""
     inputs = make_inputs(case)
     if isinstance(contender, Peer):
-        case.bind(contender.function, contender.prepare(inputs))()
+        inputs = contender.prepare(inputs)
+    torch.cuda.empty_cache()  # the other workers share this GPU
+    if isinstance(contender, Peer):
+        _bound(case, contender, inputs)()
     elif contender is None or not _declines(case, contender, inputs):
         case.bind(ours(case, contender), inputs)()
     synchronize()
     del inputs
-    torch.cuda.empty_cache()  # the other workers share this GPU
+    torch.cuda.empty_cache()
 
 
 @contextmanager
@@ -113,29 +129,29 @@ def _surviving(result: Result, what: str) -> Iterator[None]:
     try:
         yield
         synchronize()
-    except AssertionError as error:
-        result.errors.append(f"{what}: {error or traceback.format_exc(-3)}")
-    except Exception:
-        result.errors.append(f"{what}: {traceback.format_exc(-3)}")
-        synchronize()  # raises again if the GPU has faulted, which ends the case
+    except Exception as error:
+        if not gpu_is_usable():
+            raise RuntimeError(f"{what}: {summary(error)}") from None
+        result.errors.append(f"{what}: {summary(error)}")
 
 
-def _checked(case: Case, configs: list[Config], inputs: Inputs, result: Result) -> dict[str, Run]:
+def _verify(check: Callable[[Any], None], output: Any) -> None:
+    try:
+        check(output)
+    finally:
+        for tensor in checks.tensors(output):
+            tensor.zero_()  # or the next contender could inherit right answers with this memory
+
+
+def _checked(
+    case: Case, configs: list[Config], inputs: Inputs, check: checks.Check, result: Result
+) -> dict[str, Run]:
     """Our contenders: the default, and those of `configs` that run and are right."""
-    check = case.checker(inputs)
-
-    def verify(output: Any) -> None:
-        try:
-            check(output)
-        finally:
-            for tensor in checks.tensors(output):
-                tensor.zero_()  # or the next config could inherit right answers with this memory
-
     run = case.bind(ours(case), inputs)
     output = run()
     result.work = case.work(inputs, output)
     with _surviving(result, "wrong result"):
-        verify(output)
+        _verify(check, output)
     result.wrong = bool(result.errors)
     runs = {OURS: run, AGAIN: run}
     for config in configs:
@@ -144,27 +160,40 @@ def _checked(case: Case, configs: list[Config], inputs: Inputs, result: Result) 
                 result.notes.append(f"{label(config)} is declined: {reason}")
                 continue
             run = case.bind(ours(case, config), inputs)
-            verify(run())
+            _verify(check, run())
             runs[label(config)] = run
     return runs
 
 
-def _best_variants(case: Case, inputs: Inputs, result: Result) -> dict[Peer, Run]:
-    """Of the peers with each name, the one that wins a short race."""
-    variants: dict[str, dict[str, tuple[Peer, Run]]] = {}
-    for peer in case.peers:
-        with _surviving(result, f"{peer.name} {peer.variant}"):
-            run = case.bind(peer.function, peer.prepare(inputs))
-            run()
-            variants.setdefault(peer.name, {})[peer.variant] = peer, run
-    best = []
-    for rivals in variants.values():
-        if len(rivals) > 1:
-            timings = race({name: run for name, (_, run) in rivals.items()}, 0.08, 3, case.host)
-            best.append(rivals[min(timings, key=lambda name: timings[name].seconds)])
-        else:
-            best += rivals.values()
-    return dict(best)
+def _check_peer(
+    peer: Peer, inputs: Inputs, check: checks.Check, result: Result, output: Any
+) -> None:
+    assert peer.restore is not None
+    output = peer.restore(output, inputs)
+    try:
+        check(output)
+    except AssertionError:
+        check(output, PEER_SLACK)
+        note = f"{peer.name} misses our error bound, by less than a factor of {PEER_SLACK}"
+        result.notes += [note] * (note not in result.notes)
+
+
+def _best_variants(
+    case: Case, inputs: Inputs, check: checks.Check, result: Result
+) -> dict[Peer, Run]:
+    """Of the peers with each name whose results are right, the one that wins a short race."""
+    variants: dict[str, dict[str, Run]] = {}
+    peers = {(peer.name, peer.variant): peer for peer in case.peers}
+    prepare = cache(lambda function: function(inputs))  # variants share their repacked weights
+    for peer in peers.values():
+        with _surviving(result, str(peer)):
+            run = _bound(case, peer, prepare(peer.prepare))
+            output = run()
+            if peer.restore is not None:
+                _verify(partial(_check_peer, peer, inputs, check, result), output)
+            variants.setdefault(peer.name, {})[peer.variant] = run
+    best = {name: fastest(runs, case.burst) for name, runs in variants.items()}
+    return {peers[name, variant]: variants[name][variant] for name, variant in best.items()}
 
 
 def measure(suite: str, case: Case, configs: list[Config], seconds: float) -> Result:
@@ -173,17 +202,18 @@ def measure(suite: str, case: Case, configs: list[Config], seconds: float) -> Re
     inputs = make_inputs(case)
     plan = hybrid.explain(ours(case), **inputs)
     backends = {step.backend for step in plan.steps if step.config} or {plan.backend}
-    result = Result(
-        suite, case.name, "+".join(sorted(backends)), label(plan.config), unit=case.unit
-    )
-    runs = _checked(case, configs, inputs, result)
+    result = Result(suite, case.name, "+".join(sorted(backends)), label(plan.config))
+    result.unit, result.goal, result.recorded = case.unit, case.goal, case.recorded
+    check = case.checker(inputs)
+    runs = _checked(case, configs, inputs, check, result)
     swept = [name for name in runs if name not in (OURS, AGAIN)]
     if case.kept:
         result.kept = case.kept(inputs)
-    rivals = _best_variants(case, inputs, result)
+    rivals = _best_variants(case, inputs, check, result)
+    del check  # and its reference results
     runs |= {peer.name: run for peer, run in rivals.items()}
 
-    timings = race(runs, seconds, 5, case.host)
+    timings = race(runs, seconds, 5, case.burst)
     first, second = timings[OURS].seconds, timings[AGAIN].seconds
     result.seconds = (first + second) / 2
     result.noise = abs(first - second) / result.seconds

@@ -1,12 +1,14 @@
 """Compiles every contender in parallel, and then times the cases one at a time on a quiet GPU."""
 
 import os
+import re
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -16,15 +18,12 @@ from . import peers
 from .case import GPU, Case, Peer
 from .first_call import FirstCalls
 from .measure import Config, Result, label, measure, preload, warm
-from .suites import SUITES
-from .worker import Failed, Lost, Worker
+from .models import Draw
+from .suites import SUITES, suites
+from .worker import Failed, Hung, Worker
 
-# What the timing process imports while it waits for the compilers.
-_PRELOAD = {
-    "quack": "quack.gemm_interface",
-    "transformers": "transformers.models.qwen3_moe.modeling_qwen3_moe",
-    "torch": "torch._inductor.compile_fx",
-}
+_OURS_COMPILES = 6  # seconds, roughly
+_OUT_OF_MEMORY = re.compile("out.?of.?memory|alloc", re.IGNORECASE)
 
 
 @dataclass
@@ -38,27 +37,39 @@ class Job:
     lost: dict[Peer | Config, str] = field(default_factory=dict)
 
 
+Task = tuple[Job, Peer | Config]
+
+
 def add_options(parser: ArgumentParser) -> None:
     jobs = min(16, os.cpu_count() or 1) if GPU else 0
     parser.add_argument("--match", default="", help="only cases whose name contains this")
     parser.add_argument("--out", type=Path, default="bench-results", help="(default: %(default)s)")
     parser.add_argument("--seconds", type=float, help="how long to time each case")
     parser.add_argument("--jobs", type=int, default=jobs, help="processes that compile beforehand")
-    parser.add_argument("--timeout", type=float, default=90, help="seconds until a call is hung")
+    parser.add_argument("--timeout", type=float, default=120, help="seconds until a call is hung")
 
 
-def select(parser: ArgumentParser, suites: list[str], match: str) -> list[Job]:
-    if unknown := [name for name in suites if name not in SUITES]:
+def select(
+    parser: ArgumentParser, names: list[str], match: str, draw: Draw | None = None
+) -> list[Job]:
+    if unknown := [name for name in names if name not in SUITES]:
         parser.error(f"no suite is named {unknown[0]}; choose from {', '.join(SUITES)}")
-    cases = [(name, case) for name in dict.fromkeys(suites) for case in SUITES[name].cases]
+    table = suites(draw or Draw())
     jobs = [
         Job(name, case)
-        for name, case in cases
+        for name in dict.fromkeys(names)
+        for case in table[name].cases
         if match.replace("×", "x") in case.name.replace("×", "x")
     ]
     if not jobs:
         parser.error("no case is selected")
     return jobs
+
+
+def first_and_last(jobs: list[Job]) -> list[Job]:
+    """Of each suite."""
+    groups = [list(group) for _, group in groupby(jobs, lambda job: job.suite)]
+    return [job for group in groups for job in group[:1] + group[1:][-1:]]
 
 
 def _drop_missing_peers(job: Job) -> None:
@@ -67,39 +78,57 @@ def _drop_missing_peers(job: Job) -> None:
     job.case = replace(job.case, peers=tuple(peer for peer, why in reasons.items() if not why))
 
 
-def _compile_tasks(jobs: list[Job]) -> list[tuple[Job, Peer | Config]]:
+def _compile_tasks(jobs: list[Job]) -> list[Task]:
     """Slowest first. Cases of one suite are kept apart, or they would wait for the same kernel."""
-    slow, rest, kernels, position = [], [], set(), Counter[str]()
+    tasks: list[tuple[float, int, Task]] = []
+    kernels, position = set(), Counter[str]()
     for job in jobs:
         position[job.suite] += 1
-        contenders: list[Peer | Config] = [None, *job.configs]
+        seconds: dict[Peer | Config, float] = dict.fromkeys([None, *job.configs], _OURS_COMPILES)
+        if job.case.op.__name__ == "moe":
+            seconds[None] *= 3
         for peer in job.case.peers:
-            if peer.compiles and peer.kernel is None:
-                slow.append((job, peer))
-            elif peer.compiles and (peer.kernel, peer.variant) not in kernels:
-                kernels.add((peer.kernel, peer.variant))
-                contenders.append(peer)
-        rest += [(position[job.suite], job, contender) for contender in contenders]
-    slow.sort(key=lambda task: task[1].needs != "transformers")
-    return [*slow, *(task[1:] for task in sorted(rest, key=lambda task: task[0]))]
+            if peer.compiles and (peer.kernel, str(peer)) not in kernels:
+                seconds[peer] = peer.compiles
+                if peer.kernel:
+                    kernels.add((peer.kernel, str(peer)))
+        tasks += [(-time, position[job.suite], (job, who)) for who, time in seconds.items()]
+    return [task for *_, task in sorted(tasks, key=lambda entry: entry[:2])]
 
 
-def _compile_all(jobs: list[Job], processes: int, timeout: float) -> None:
-    tasks = _compile_tasks(jobs)
+def _give_up_on(peer: Peer, suite: str, jobs: list[Job]) -> None:
+    """Leaves the peer out of its suite, where it would cost a timeout for each case."""
+    for job in jobs:
+        for variant in job.case.peers:
+            if (job.suite, variant.name) == (suite, peer.name):
+                job.lost.setdefault(variant, "left out, since it hung on other cases")
+
+
+def _compile_all(jobs: list[Job], tasks: list[Task], processes: int, timeout: float) -> list[Task]:
+    """Returns the tasks that ran out of the memory that the workers share."""
     workers = [Worker(timeout) for _ in range(min(processes, len(tasks)))]
     idle: SimpleQueue[Worker] = SimpleQueue()
     for worker in workers:
         idle.put(worker)
     progress = tqdm(total=len(tasks), desc="compiling", mininterval=2)
+    crowded_out, hangs = [], Counter[tuple[str, str]]()
 
     def work(job: Job, contender: Peer | Config) -> None:
         worker = idle.get()
         try:
-            worker.call(warm, job.case, contender)
-        except Lost as error:
-            job.lost[contender] = str(error)
-        except Failed:  # perhaps only because the GPU is shared; if not, timing will report it
-            worker.close()  # which frees its memory
+            if contender not in job.lost:
+                worker.call(warm, job.case, contender)
+        except Failed as error:
+            if _OUT_OF_MEMORY.search(str(error)):
+                worker.close()  # which frees its memory
+                crowded_out.append((job, contender))
+            else:
+                job.lost[contender] = str(error)
+                tqdm.write(f"[{job.suite} {job.case.name}] {_name(contender)}: {error}")
+            if isinstance(error, Hung) and isinstance(contender, Peer):
+                hangs[job.suite, contender.name] += 1
+                if contender.kernel or hangs[job.suite, contender.name] > 1:
+                    _give_up_on(contender, job.suite, jobs)
         finally:
             idle.put(worker)
             progress.update()
@@ -107,18 +136,22 @@ def _compile_all(jobs: list[Job], processes: int, timeout: float) -> None:
     with progress, ThreadPoolExecutor(len(workers)) as pool:
         list(pool.map(work, *zip(*tasks, strict=True)))
         list(pool.map(Worker.close, workers))
+    return crowded_out
+
+
+def _name(contender: Peer | Config) -> str:
+    return str(contender) if isinstance(contender, Peer) else label(contender) or "ours"
 
 
 def _time(job: Job, timer: Worker, seconds: float | None) -> Result:
-    """Leaves out the contenders that hung or faulted while compiling."""
-    case = replace(job.case, peers=tuple(p for p in job.case.peers if p not in job.lost))
+    """Leaves out the contenders that failed while compiling."""
+    lost = {_name(contender): error for contender, error in job.lost.items()}
+    case = replace(job.case, peers=tuple(p for p in job.case.peers if str(p) not in lost))
     configs = [config for config in job.configs if config not in job.lost]
     result = Result(job.suite, case.name)
     if None not in job.lost:
         result = timer.call(measure, job.suite, case, configs, seconds or 0.3 + 0.04 * len(configs))
-    for who, error in job.lost.items():
-        name = f"{who.name} {who.variant}" if isinstance(who, Peer) else label(who) or "ours"
-        result.errors.append(f"{name}: {error}")
+    result.errors += [f"{name}: {error}" for name, error in lost.items()]
     result.notes += job.notes
     return result
 
@@ -132,23 +165,28 @@ def run(jobs: list[Job], options: Namespace) -> Iterator[Result]:
             "No GPU: tiny sizes run on the CPU, and their times say nothing about hybrid's speed."
         )
     raced = [job for job in jobs if job.suite != "compile"]
-    firsts = {job.case.name: FirstCalls(options.timeout) for job in jobs if job.suite == "compile"}
+    firsts = {
+        id(job): FirstCalls(job.case, options.timeout) for job in jobs if job.suite == "compile"
+    }
     for job in raced:
         _drop_missing_peers(job)
-    modules = {_PRELOAD[peer.needs] for job in raced for peer in job.case.peers if peer.compiles}
+    # The timing process imports these while it waits for the compilers.
+    modules = {peer.needs for job in raced for peer in job.case.peers}
 
     with closing(Worker(options.timeout)) as timer:
         with ThreadPoolExecutor(1 + len(firsts)) as pool:
             pool.submit(timer.call, preload, modules)
-            prepared = {name: pool.submit(first.prepare) for name, first in firsts.items()}
+            prepared = {key: pool.submit(first.prepare) for key, first in firsts.items()}
             if options.jobs and raced:
-                _compile_all(raced, options.jobs, options.timeout)
+                again = _compile_all(raced, _compile_tasks(raced), options.jobs, options.timeout)
+                if again:  # what still does not fit is left to the timing process
+                    _compile_all(raced, again, max(1, options.jobs // 4), options.timeout)
         for job in tqdm(jobs, desc="timing", mininterval=2):
             try:
                 if job.suite == "compile":
                     timer.close()  # which frees its memory
-                    prepared[job.case.name].result()
-                    yield from firsts[job.case.name].measure(job.case)
+                    prepared[id(job)].result()
+                    yield from firsts[id(job)].measure()
                 else:
                     yield _time(job, timer, options.seconds)
             except Failed as error:

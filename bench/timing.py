@@ -1,7 +1,7 @@
 """Times contenders against each other: interleaved, in rotating order, from a cold L2."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from statistics import median
@@ -46,7 +46,7 @@ def _probe(run: Run) -> tuple[float, float]:
     return queued - start, perf_counter() - queued
 
 
-def _on_device(runs: dict[str, Run], seconds: float, min_rounds: int) -> dict[str, Timing]:
+def _on_device(runs: Mapping[str, Run], seconds: float, min_rounds: int) -> dict[str, Timing]:
     probes = {name: _probe(run) for name, run in runs.items()}
     # Where the host is slower than the device, the device waits outside the timed region instead.
     waits = {
@@ -78,9 +78,9 @@ def _on_device(runs: dict[str, Run], seconds: float, min_rounds: int) -> dict[st
     }
 
 
-def _on_host(runs: dict[str, Run], min_rounds: int) -> dict[str, Timing]:
+def _on_host(runs: Mapping[str, Run], burst: int, min_rounds: int) -> dict[str, Timing]:
     """Bursts are short enough that the launch queue never fills."""
-    calls, rounds = (200, 20) if GPU else (1, min_rounds)
+    calls, rounds = (burst, 20) if GPU else (1, min_rounds)
     samples: dict[str, list[float]] = {name: [] for name in runs}
     for name in _turns(list(runs), rounds):
         run = runs[name]
@@ -93,12 +93,25 @@ def _on_host(runs: dict[str, Run], min_rounds: int) -> dict[str, Timing]:
     return {name: Timing(median(taken)) for name, taken in samples.items()}
 
 
-def race(runs: dict[str, Run], seconds: float, min_rounds: int, host: bool) -> dict[str, Timing]:
-    """Times contenders that have each run before, for about `seconds` in all."""
+def race(
+    runs: Mapping[str, Run], seconds: float, min_rounds: int, burst: int = 0
+) -> dict[str, Timing]:
+    """Times contenders that have each run before, for about `seconds` in all.
+
+    With `burst`, it is the host's work that is timed, over that many calls in a row.
+    """
     gc.disable()  # a collection would stall the host for longer than its lead
     try:
-        return (
-            _on_host(runs, min_rounds) if host or not GPU else _on_device(runs, seconds, min_rounds)
-        )
+        if burst or not GPU:
+            return _on_host(runs, burst, min_rounds)
+        return _on_device(runs, seconds, min_rounds)
     finally:
         gc.enable()
+
+
+def fastest(runs: Mapping[str, Run], burst: int = 0) -> str:
+    """The winner of a short race."""
+    if len(runs) == 1:
+        return next(iter(runs))
+    timings = race(runs, 0.08, 3, burst)
+    return min(timings, key=lambda name: timings[name].seconds)

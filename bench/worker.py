@@ -1,34 +1,33 @@
 """A process that runs functions for us, and is replaced when one hangs or faults the GPU."""
 
 import multiprocessing
-import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from .measure import synchronize
+from .failures import gpu_is_usable, summary
 
 
 class Failed(Exception):
-    """The function raised. The message is its traceback."""
+    """The function raised. The message sums up its exception."""
 
 
 class Lost(Failed):
     """The function hung, crashed the process or faulted the GPU."""
 
 
+class Hung(Lost):
+    """The function did not return in time."""
+
+
 def _serve(connection: Connection) -> None:
+    multiprocessing.current_process().daemon = False  # or a compiler could start no processes
     while True:
         function, args = connection.recv()
         try:
             connection.send(function(*args))
-        except Exception:
-            report = traceback.format_exc(-6)
-            try:
-                synchronize()
-                connection.send(Failed(report))
-            except RuntimeError:
-                connection.send(Lost(report))
+        except Exception as error:
+            connection.send((Failed if gpu_is_usable() else Lost)(summary(error)))
 
 
 class Worker:
@@ -48,7 +47,7 @@ class Worker:
         try:
             self._connection.send((function, args))
             answered = self._connection.poll(self._timeout)
-            answer = self._connection.recv() if answered else Lost(f"hung for {self._timeout:g} s")
+            answer = self._connection.recv() if answered else Hung(f"hung for {self._timeout:g} s")
         except (EOFError, ConnectionError):
             answer = Lost("the process died")
         if isinstance(answer, Lost):

@@ -20,9 +20,10 @@ from numpy import average
 
 import hybrid
 from hybrid import GemmConfig, ops
-from hybrid.backends import cute_sm90, cute_sm90_heuristic
-from hybrid.backends.cute_sm90_cost import RATES, Rates, nanoseconds
-from hybrid.problem import Problem
+from hybrid._backends.cute import sm90 as cute_sm90
+from hybrid._backends.cute.sm90 import heuristic as cute_sm90_heuristic
+from hybrid._backends.cute.sm90.cost import RATES, Rates, nanoseconds
+from hybrid._core.problem import Problem
 
 from . import inputs, runner
 from .case import Case
@@ -48,7 +49,7 @@ def _case(rng: random.Random, index: int) -> Case:
     n, k = rng.choice(_WIDTHS) * rng.choice((1, 1, 2, 3)), rng.choice(_WIDTHS)
     experts, top = rng.choice((8, 16, 32, 64)), rng.choice((2, 4, 8))
     model = inputs.Model(between(64, 1500) * experts // top, experts, top, hidden, inner)
-    decoding = model._replace(tokens=between(8, 128), experts=2 * experts)
+    serving = model._replace(tokens=between(8, 128), experts=2 * experts)
     few, many = between(4, 1000), between(1000, 12000)
     kinds = {
         "few rows": (ops.gemm, inputs.dense, few, n, k),
@@ -61,7 +62,7 @@ def _case(rng: random.Random, index: int) -> Case:
         "wgrad": (ops.gemm, inputs.wgrad, model),
         "large": (ops.gemm, inputs.dense, between(4000, 16000), 2 * hidden, 2 * inner),
         "symmetric": (ops.gemm_symmetric, inputs.symmetric, hidden, k),
-        "decoding": (ops.gemm_act, inputs.gather, decoding),
+        "serving": (ops.gemm_act, inputs.gather, serving),
     }
     if index % (len(kinds) + 1) == len(kinds):
         return quantized(dense((between(1, 500), n, 2 * k)), None, "mxfp4")

@@ -3,16 +3,16 @@
 The public names are those in `__all__`, `__version__`, the functions in `hybrid.ops`, and
 `hybrid.integrations.transformers.register`.
 
-Every other module is private, with or without a leading underscore, and may change in any release:
-`activations`, `backends`, `config`, `device`, `dispatch`, `formats`, `problem`, `quantized`,
-`routes`, `cute_kernels` and `triton_kernels`. So are the custom ops in `torch.ops.hybrid`.
+Everything else is private and may change in any release, and so are the operators in
+`torch.ops.hybrid`. `hybrid.config` and `hybrid.quantized` stay importable, since saved objects
+name them.
 """
 
-from . import _flops, integrations, ops  # noqa: F401 - _flops registers its formulas
-from ._autotune import autotune
-from ._checkpoint import checkpoint_ops
-from ._explain import explain
-from ._settings import use_backend
+from . import integrations, ops
+from ._autograd.checkpoint import checkpoint_ops
+from ._autograd.explain import explain
+from ._core.settings import use_backend
+from ._plan.autotune import autotune
 from .config import GemmConfig
 from .quantized import QuantizedTensor
 

@@ -9,8 +9,8 @@ import torch
 
 from . import __version__
 from ._cli import compile, demo, info, selftest
-from ._rehearsal import TARGETS
-from .activations import ACTIVATIONS
+from ._core.activations import ACTIVATIONS
+from ._core.architectures import ARCHITECTURES
 
 
 def _positive(text: str) -> int:
@@ -33,7 +33,7 @@ def _folder(text: str) -> Path:
 
 
 def _add_compile_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--arch", choices=TARGETS, required=True)
+    parser.add_argument("--arch", choices=ARCHITECTURES, required=True)
     parser.add_argument("--ptx-dir", type=_folder, help="also write each kernel's PTX here")
     parser.add_argument(
         "--jobs", type=_positive, default=len(os.sched_getaffinity(0)), help="default: all cores"

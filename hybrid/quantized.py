@@ -7,24 +7,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
-from .formats import FORMATS, Format, check_blocks, check_format
-from .ops._checks import check_shape, check_tensor
-from .ops._dequantize import dequantize
-from .ops._modes import needs_grad, refuse_backward
+from ._autograd import light
+from ._autograd.modes import needs_grad, refuse_backward
+from ._core.checks import check_shape, check_tensor
+from ._core.formats import FORMATS, Format, check_blocks, check_format
+from ._core.operands import FLOATS
+from ._core.torch_internals import GetAttrKey, register_pytree_node
+from ._plan.dispatch import light_backend
 
 
 class QuantizedTensor:
     """A matrix, or a batch of them, whose values are element × scale (× global_scale).
 
-    It shares memory with the tensors that it wraps. The shapes below are for ``dim=-1``.
+    It shares memory with the tensors that it wraps, so it sees every in-place write to them, and no
+    assignment to their ``.data``. The shapes below are for ``dim=-1``.
 
     Args:
         data: (..., rows, K) elements, or (..., rows, K/2) for fp4, in uint8 or PyTorch's own dtype.
             It may also be split into blocks, as gpt-oss's (..., rows, K/32, 16) is.
         scales: (..., blocks of rows, blocks of K). Where a block is a whole row or matrix, those
-            dimensions of size 1 may be left out. fp8_128x128's last blocks may be partial.
+            dimensions of size 1 may be left out. An fp8_* format's last blocks may be partial.
         format: the name of a format, such as "mxfp4".
         global_scale: for nvfp4, one fp32 element or one per matrix. None stands for 1.
         dim: -1 or -2, the dimension along which blocks run and fp4 is packed.
@@ -65,8 +68,10 @@ class QuantizedTensor:
         self._format = format
         self._transposed = blocks_run_down("data", data, dim)
         self._dtypes = (data.dtype, scales.dtype)
-        self._data = _checked_data(_as(data, spec.element.raw), scales, spec, self._transposed)
-        self._scales = _checked_scales(_as(scales.resolve_neg(), spec.scale.raw), self, spec)
+        # Every part is an alias of its own, so that assigning `.data` cannot replace just some.
+        elements, factors = data.detach(), scales.detach().resolve_neg()
+        self._data = _checked_data(_as(elements, spec.element.raw), scales, spec, self._transposed)
+        self._scales = _checked_scales(_as(factors, spec.scale.raw), self, spec)
         self._global_scale = _checked_global_scale(global_scale, self._data, spec)
         self._history = history_of("QuantizedTensor", data, scales, global_scale)
 
@@ -139,8 +144,17 @@ class QuantizedTensor:
         self, dtype: torch.dtype = torch.bfloat16, *, backend: str | None = None
     ) -> Tensor:
         """The values, computed in fp32 and rounded to `dtype`, in the memory order of `data`."""
-        parts = (self._data, self._scales, self._global_scale)
-        values = dequantize(*parts, self._format, dtype, self._history, backend)
+        if dtype not in (*FLOATS, torch.float64):
+            raise TypeError(
+                f"dtype is {dtype!r}; expected torch.bfloat16, float16, float32 or float64"
+            )
+        computed = torch.float32 if dtype == torch.float64 else dtype
+        scales, backend = (self._scales, self._global_scale), light_backend(self.device, backend)
+        with torch.no_grad():
+            values = light.dequantize(self._data, self._format, computed, *scales, backend).to(
+                dtype
+            )
+        values = refuse_backward("QuantizedTensor.dequantize", values, self._history, *scales)
         return values.mT if self._transposed else values
 
     def __len__(self) -> int:
@@ -210,6 +224,18 @@ def history_of(what: str, *sources: Any) -> Tensor | None:
     return refuse_backward(what, sources[0].new_empty(0, dtype=torch.float32), *sources)
 
 
+def raw_parts(name: str, q: QuantizedTensor, k_dim: int) -> tuple[Tensor, Tensor, Tensor | None]:
+    """A GEMM operand's elements, scales and global scale, oriented as the caller sees it."""
+    if q.block_dim != k_dim and not FORMATS[q._format].square:
+        remedy = "dim=-1" if k_dim == -1 else "dim=-2, or pass an (N, K) weight as w.mT"
+        raise ValueError(
+            f"{name} has {q._format} blocks that run along dimension {q.block_dim} of its shape "
+            f"{tuple(q.shape)}; expected them along K, dimension {k_dim}. Quantize it with {remedy}"
+        )
+    data, scales = (q._data.mT, q._scales.mT) if q._transposed else (q._data, q._scales)
+    return data, scales, q._global_scale
+
+
 def blocks_run_down(name: str, tensor: Tensor, dim: Any) -> bool:
     """Whether `dim` is the first of the tensor's two matrix dimensions rather than the last."""
     if tensor.ndim < 2:
@@ -244,8 +270,7 @@ def _checked_data(data: Tensor, scales: Tensor, format: Format, transposed: bool
         split = (*scales.shape, format.block_k // per_byte)
         if data.ndim == len(split) and tuple(data.shape) == split:
             data = data.flatten(-2)
-    if not format.square:
-        check_blocks("data", data.shape[-1] * per_byte, format)
+    check_blocks("data", data.shape[-1] * per_byte, format)
     return data
 
 
@@ -269,7 +294,7 @@ def _checked_global_scale(scale: Tensor | None, data: Tensor, format: Format) ->
     if not format.two_level:
         raise ValueError(f"global_scale is given; expected None, since {format.name!r} has none")
     check_tensor("global_scale", scale, (torch.float32,), data.device)
-    batch, scale = tuple(data.shape[:-2]), scale.resolve_neg()
+    batch, scale = tuple(data.shape[:-2]), scale.detach().resolve_neg()
     if scale.numel() == 1:
         return scale.reshape(()).expand(batch)
     check_shape("global_scale", scale, batch, (*batch, 1, 1), (math.prod(batch),), ())
@@ -287,7 +312,7 @@ def _flatten(q: QuantizedTensor) -> tuple[list[Tensor], Any]:
 
 def _flatten_with_keys(q: QuantizedTensor) -> tuple[list[tuple[Any, Tensor]], Any]:
     leaves, context = _flatten(q)
-    return list(zip(map(_pytree.GetAttrKey, context[0]), leaves, strict=True)), context
+    return list(zip(map(GetAttrKey, context[0]), leaves, strict=True)), context
 
 
 def _unflatten(leaves: Iterable[Any], context: Any) -> QuantizedTensor:
@@ -297,6 +322,4 @@ def _unflatten(leaves: Iterable[Any], context: Any) -> QuantizedTensor:
     return assemble(*parts, format, transposed, found.get("_history"), dtypes)
 
 
-_pytree.register_pytree_node(
-    QuantizedTensor, _flatten, _unflatten, flatten_with_keys_fn=_flatten_with_keys
-)
+register_pytree_node(QuantizedTensor, _flatten, _unflatten, flatten_with_keys_fn=_flatten_with_keys)

@@ -70,3 +70,21 @@ def backend(request):
 
     with hybrid.use_backend(request.param):
         yield request.param
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The (backend, Problem) of each GEMM that the test launches, in order."""
+    from .spies import log_launches
+
+    return log_launches(monkeypatch, run=True)
+
+
+@pytest.fixture
+def stubs(monkeypatch):
+    """As `launches`, with every GEMM left out, so that any GPU can be pretended."""
+    from .spies import log_launches
+
+    monkeypatch.setattr("hybrid._plan.dispatch._warned", set())
+    monkeypatch.delenv("HYBRID_BACKEND", raising=False)
+    return log_launches(monkeypatch, run=False)

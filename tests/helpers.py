@@ -8,10 +8,11 @@ from unittest import mock
 import torch
 
 import hybrid
-from hybrid import dispatch
-from hybrid.ops import _execute
+from hybrid import _backends
+from hybrid._plan import cache
 
 from . import reference
+from .spies import empty_plan_cache
 
 GPU = torch.cuda.is_available()
 # The 16-bit dtype to test by default. Triton's interpreter gets bf16 wrong.
@@ -134,22 +135,22 @@ def _assert_amax(amax, before, output, group):
     torch.testing.assert_close(amax.flatten(), expected, rtol=rounding, atol=0)
 
 
-_watched_plans = {}
+_watched_plans = empty_plan_cache()
 _launches = []
 
 
 def _call_watching(backend, op, args, kwargs):
     """The op's result, and the backends whose launches it made."""
-    adapter = dispatch.adapter(backend)
+    adapter = _backends.adapter(backend)
     make_plan = adapter.plan
 
     def plan(*problem):
         launch = make_plan(*problem)
-        return lambda operands: (_launches.append(backend), launch(operands))
+        return lambda *call: (_launches.append(backend), launch(*call))
 
     _launches.clear()
     with (
-        mock.patch.object(_execute, "_plans", _watched_plans),
+        mock.patch.object(cache, "entry", _watched_plans),
         mock.patch.object(adapter, "plan", plan),
     ):
         return op(*args, **kwargs), list(_launches)

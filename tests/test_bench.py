@@ -23,9 +23,10 @@ from bench.report import Report
 from bench.suites import SUITES, suites
 from bench.worker import Failed, Hung, Lost, Worker
 from hybrid import GemmConfig, ops
-from hybrid._rehearsal import TARGETS, problems
-from hybrid.backends import cute_sm90
-from hybrid.backends.cute_sm90_cost import RATES, nanoseconds
+from hybrid._backends.cute import sm90 as cute_sm90
+from hybrid._backends.cute.sm90.cost import RATES, nanoseconds
+from hybrid._cli.dry_run import problems
+from hybrid._core.architectures import ARCHITECTURES
 
 pytestmark = pytest.mark.skipif(GPU, reason="on a GPU, run the benchmarks themselves")
 
@@ -262,7 +263,7 @@ def test_sweep(out, tmp_path, capsys):
 
 
 def test_the_fit_learns_a_gpu_on_which_splitting_k_costs_more():
-    truth, device = RATES._replace(split=3 * RATES.split), TARGETS["sm_90a"].device
+    truth, device = RATES._replace(split=3 * RATES.split), ARCHITECTURES["sm_90a"].example
 
     def products():
         for m, n, k in product((8, 100), (512, 1024, 2048), (2048, 4096)):
@@ -273,7 +274,7 @@ def test_the_fit_learns_a_gpu_on_which_splitting_k_costs_more():
         seconds = {
             config: nanoseconds(problem, cute_sm90.variant(problem, config), config.split_k, truth)
             / 1e9
-            for config in cute_sm90.candidates(problem, device, GemmConfig())[:16]
+            for config in list(cute_sm90.candidates(problem, device, GemmConfig()))[:16]
         }
         samples.append(fit.Sample(str(problem), problem, seconds))
     assert min(fit.chosen_speed(sample, RATES) for sample in samples) < 0.95

@@ -3,6 +3,8 @@
 Choices are numbered token by token. One whose id names no expert gets the key `experts`, and so
 sorts last. A few choices are sorted in one launch, by comparing all pairs. Many take a counting
 sort: rank each choice within its span, sum the counts over spans and then experts, and place.
+
+Given a schedule table, either way also fills it for every height of tile, with a program for each.
 """
 
 from typing import Any, NamedTuple
@@ -10,10 +12,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from .dependent import let_next_start
+from .schedule import HEIGHTS, write_slots, zero_counters
+
 INT32_MAX = tl.constexpr(2**31 - 1)
 SCAN = tl.constexpr(1024)  # values per step of a prefix sum
 CHUNK = tl.constexpr(128)  # choices compared at a time
 QUERIES = tl.constexpr(32)  # per program of the one-launch sort
+BINS = tl.constexpr(256)  # experts, and choices, per step of the one-launch sort's histogram
 SPANS = tl.constexpr(256)  # at most, which bounds the table of counts
 EXPERTS = tl.constexpr(8)  # per program of the sum over spans
 PLACED = tl.constexpr(512)  # per program of the last launch
@@ -28,18 +34,43 @@ class Choices(NamedTuple):
 
 
 @triton.jit
-def cu_seqlens_kernel(
-    lengths: tl.tensor, offsets: tl.tensor, groups: tl.tensor, stride: tl.tensor
-) -> None:
+def _begin_offsets(offsets: tl.tensor, table: tl.tensor, groups: tl.tensor) -> tl.tuple:
+    """Returns the rows and the tiles before the first group."""
     tl.store(offsets, 0)
-    before = tl.zeros((), tl.int64)
+    if table is not None:
+        zero_counters(table, groups)
+    return tl.zeros((), tl.int64), tl.zeros((), tl.int32)
+
+
+@triton.jit
+def _append_offsets(
+    offsets: tl.tensor,
+    table: tl.tensor,
+    groups: tl.tensor,
+    group: tl.tensor,
+    length: tl.tensor,
+    before: tl.tuple,
+) -> tl.tuple:
+    """Adds a run of groups. What several programs store is the same in all of them."""
+    rows, tiles = before
+    end = tl.minimum(rows + tl.cumsum(length, 0), INT32_MAX).to(tl.int32)
+    tl.store(offsets + 1 + group, end, group < groups)
+    if table is not None:
+        entries = (group, end - length.to(tl.int32), length.to(tl.int32))
+        tiles = write_slots(table, groups, tl.program_id(0), group, entries, tiles)
+    return rows + tl.sum(length), tiles
+
+
+@triton.jit
+def cu_seqlens_kernel(
+    lengths: tl.tensor, offsets: tl.tensor, table: tl.tensor, groups: tl.tensor, stride: tl.tensor
+) -> None:
+    before = _begin_offsets(offsets, table, groups)
     for first in range(0, groups, SCAN):
         group = first + tl.arange(0, SCAN)
         length = tl.load(lengths + group.to(tl.int64) * stride, group < groups, other=0)
         length = tl.minimum(tl.maximum(length, 0), INT32_MAX).to(tl.int64)
-        end = tl.minimum(before + tl.cumsum(length, 0), INT32_MAX)
-        tl.store(offsets + 1 + group, end.to(tl.int32), group < groups)
-        before += tl.sum(length)
+        before = _append_offsets(offsets, table, groups, group, length, before)
 
 
 @triton.jit
@@ -53,24 +84,51 @@ def _keys(ids: tl.tensor, choices: Choices, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def route_few_kernel(
-    ids: tl.tensor, offsets: tl.tensor, a_idx: tl.tensor, rows: tl.tensor, choices: Choices
+def _count_experts(ids: tl.tensor, offsets: tl.tensor, table: tl.tensor, choices: Choices) -> None:
+    before, lanes = _begin_offsets(offsets, table, choices.experts), tl.arange(0, BINS)
+    for first_expert in range(0, choices.experts, BINS):
+        count = tl.zeros((BINS,), tl.int32)
+        for first in range(0, choices.total, BINS):
+            key = _keys(ids, choices, first + lanes) - first_expert
+            inside = (key >= 0) & (key < tl.minimum(choices.experts - first_expert, BINS))
+            count += tl.histogram(tl.where(inside, key, 0), BINS, inside)
+        expert = first_expert + lanes
+        before = _append_offsets(offsets, table, choices.experts, expert, count, before)
+
+
+@triton.jit
+def _sort_choices(
+    ids: tl.tensor, a_idx: tl.tensor, rows: tl.tensor, choices: Choices, block: tl.tensor
 ) -> None:
-    """Counts the choices that sort before each choice, and before each expert's first."""
-    query = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
-    is_choice = query < choices.total
-    key = tl.where(is_choice, _keys(ids, choices, query), query - choices.total)
-    tie_break = tl.where(is_choice, query, 0)
+    """A choice's row is the number of choices that sort before it."""
+    query = block * QUERIES + tl.arange(0, QUERIES)
+    key = _keys(ids, choices, query)
     before = tl.zeros((CHUNK, QUERIES), tl.int32)
     for first in range(0, choices.total, CHUNK):
         index = first + tl.arange(0, CHUNK)
-        earlier = (index[:, None] < tie_break[None, :]).to(tl.int32)
+        earlier = (index[:, None] < query[None, :]).to(tl.int32)
         before += (_keys(ids, choices, index)[:, None] < key[None, :] + earlier).to(tl.int32)
-    row = tl.sum(before, 0)
-    routed = key < choices.experts
-    tl.store(rows + query, tl.where(routed, row, -1), is_choice)
-    tl.store(a_idx + row, tl.where(routed, query // choices.per_token, -1), is_choice)
-    tl.store(offsets + key, row, ~is_choice & (key <= choices.experts))
+    row, routed, live = tl.sum(before, 0), key < choices.experts, query < choices.total
+    tl.store(rows + query, tl.where(routed, row, -1), live)
+    tl.store(a_idx + row, tl.where(routed, query // choices.per_token, -1), live)
+
+
+@triton.jit
+def route_few_kernel(
+    ids: tl.tensor,
+    offsets: tl.tensor,
+    table: tl.tensor,
+    a_idx: tl.tensor,
+    rows: tl.tensor,
+    choices: Choices,
+) -> None:
+    """The first programs count each expert's choices, and the others sort QUERIES choices each."""
+    let_next_start()
+    COUNTERS: tl.constexpr = 1 if table is None else HEIGHTS
+    if tl.program_id(0) < COUNTERS:
+        _count_experts(ids, offsets, table, choices)
+    else:
+        _sort_choices(ids, a_idx, rows, choices, tl.program_id(0) - COUNTERS)
 
 
 @triton.jit
@@ -121,6 +179,7 @@ def place_kernel(
     span: tl.tensor,
 ) -> None:
     """Turns the ranks in `rows` into sorted rows, and inverts them into `a_idx`."""
+    let_next_start()
     index = tl.program_id(0) * PLACED + tl.arange(0, PLACED)
     key = _keys(ids, choices, index)
     routed = key < choices.experts

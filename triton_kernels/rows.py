@@ -2,47 +2,17 @@
 
 ``rows`` is (T, k): the sorted row of each of a token's choices, or -1 for a skipped one. It,
 `weights` and `y` are contiguous. Every output element is summed by one program in a fixed order,
-so results are deterministic. Each public function is documented at its twin in
-``hybrid.backends.torch_rows``.
+so results are deterministic.
 """
 
-from functools import lru_cache
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
 
-from .launch import VECTOR_BYTES, Launcher, multiple
-
-_CHOICES = 512  # per program, in the kernels that move one number for each choice
-
-
-@lru_cache(1024)
-def _launcher(
-    kernel: Any, programs: int, trailing: Any, warps: int, kinds: Any, device: int
-) -> Launcher:
-    names = zip(kernel.arg_names, kinds, strict=False)
-    aligned = {name for name, kind in names if kind and kind[1]}
-    return Launcher(kernel, (programs,), *trailing, aligned=aligned, num_warps=warps)
-
-
-def _launch(kernel: Any, programs: int, tensors: Any, *trailing: int, warps: int = 4) -> None:
-    kinds = tuple(
-        [t if t is None else (t.dtype, t.data_ptr() % VECTOR_BYTES == 0) for t in tensors]
-    )
-    device = tensors[0].get_device()
-    with torch.cuda.device(device):
-        _launcher(kernel, programs, trailing, warps, kinds, device)(*tensors)
-
-
-def _width(x: torch.Tensor) -> int:
-    """The length of a row, marked if that allows whole vectors to be loaded."""
-    return multiple(x.shape[1], VECTOR_BYTES // x.itemsize)
+from .dependent import wait_for_previous
 
 
 @triton.jit
-def _combine(
+def combine_kernel(
     y: tl.tensor,
     rows: tl.tensor,
     weights: tl.tensor,
@@ -52,6 +22,7 @@ def _combine(
     BLOCK: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> None:
+    wait_for_previous()
     blocks = tl.cdiv(width, BLOCK)
     token = (tl.program_id(0) // blocks).to(tl.int64)
     cols = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
@@ -69,17 +40,8 @@ def _combine(
     tl.store(out + token * width + cols, total, cols < width)
 
 
-def combine(y: torch.Tensor, rows: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
-    (tokens, top_k), width = rows.shape, y.shape[1]
-    out = y.new_empty(tokens, width)
-    block, unroll = 1024, 4
-    programs = tokens * -(-width // block)
-    _launch(_combine, programs, (y, rows, weights, out), top_k, _width(y), block, unroll)
-    return out
-
-
 @triton.jit
-def _sort_weights(
+def sort_weights_kernel(
     weights: tl.tensor, rows: tl.tensor, out: tl.tensor, choices: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     choice = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -87,15 +49,8 @@ def _sort_weights(
     tl.store(out + row, tl.load(weights + choice, row >= 0), row >= 0)
 
 
-def sort_weights(weights: torch.Tensor, rows: torch.Tensor, count: int) -> torch.Tensor:
-    out = weights.new_empty(count, dtype=torch.float32)
-    programs = triton.cdiv(rows.numel(), _CHOICES)
-    _launch(_sort_weights, programs, (weights, rows, out), rows.numel(), _CHOICES)
-    return out
-
-
 @triton.jit
-def _unsort(
+def unsort_kernel(
     values: tl.tensor, rows: tl.tensor, out: tl.tensor, choices: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     choice = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -103,15 +58,8 @@ def _unsort(
     tl.store(out + choice, tl.load(values + row, row >= 0, other=0.0), choice < choices)
 
 
-def unsort(values: torch.Tensor, rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    out = values.new_empty(rows.shape, dtype=dtype)
-    programs = triton.cdiv(rows.numel(), _CHOICES)
-    _launch(_unsort, programs, (values, rows, out), rows.numel(), _CHOICES)
-    return out
-
-
 @triton.jit
-def _bias_dots(
+def bias_dots_kernel(
     x: tl.tensor,
     bias: tl.tensor,
     ids: tl.tensor,
@@ -135,16 +83,8 @@ def _bias_dots(
     tl.store(out + choice, tl.sum(total))
 
 
-def bias_dots(x: torch.Tensor, bias: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    out = x.new_empty(ids.shape, dtype=torch.float32)
-    tensors = (x.contiguous(), bias.contiguous(), ids.contiguous(), out)
-    block = 1024
-    _launch(_bias_dots, ids.numel(), tensors, ids.shape[1], len(bias), _width(x), block, warps=2)
-    return out
-
-
 @triton.jit
-def _group_sums(
+def group_sums_kernel(
     x: tl.tensor,
     cu_seqlens: tl.tensor,
     idx: tl.tensor,
@@ -169,14 +109,3 @@ def _group_sums(
             values *= tl.load(scale + row, row < end, other=0.0)[:, None]
         total += values
     tl.store(out + group * width + cols, tl.sum(total, 0), cols < width)
-
-
-def group_sums(
-    x: torch.Tensor, cu_seqlens: torch.Tensor, idx: torch.Tensor | None, scale: torch.Tensor | None
-) -> torch.Tensor:
-    groups, width = len(cu_seqlens) - 1, x.shape[1]
-    out = x.new_empty(groups, width, dtype=torch.float32)
-    tensors = (x.contiguous(), cu_seqlens, idx, scale, out)
-    rows, cols = 128, 64
-    _launch(_group_sums, groups * triton.cdiv(width, cols), tensors, _width(x), rows, cols, warps=8)
-    return out

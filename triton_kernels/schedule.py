@@ -1,7 +1,8 @@
 """Prepares a grouped GEMM: the table that its scheduler searches, and the rows that no tile writes.
 
-The table is int32: a header of zeros, whose first element is the work counter, then five arrays
-with one entry per slot. A slot is a position in the order in which groups start.
+The table is int32: a header of zeros, whose first element is the work counter, then arrays with one
+entry per slot. A slot is a position in the order in which groups start. A GEMM leaves the counter
+at zero, so one table may serve several GEMMs in turn.
 """
 
 from typing import Any, NamedTuple
@@ -13,12 +14,13 @@ from .dependent import let_next_start
 from .layout import Layout, tile_pointers
 
 HEADER = tl.constexpr(4)
-TILE_END = tl.constexpr(0)  # the inclusive running sum of ceil(length / tile_rows)
-GROUP = tl.constexpr(1)
-START = tl.constexpr(2)
-LENGTH = tl.constexpr(3)
-DONE = tl.constexpr(4)  # zeros, in which the GEMM counts each group's finished tiles
-ARRAYS = 5
+GROUP = tl.constexpr(0)
+START = tl.constexpr(1)
+LENGTH = tl.constexpr(2)
+DONE = tl.constexpr(3)  # zeros, in which the GEMM counts each group's finished tiles
+# The first of HEIGHTS arrays. That of height h is the running sum of ceil(length / (8 << h)).
+TILE_END = tl.constexpr(4)
+HEIGHTS = tl.constexpr(8)
 
 SLOTS = tl.constexpr(512)  # per step of the scan
 ZERO_ROWS = tl.constexpr(16)
@@ -30,7 +32,7 @@ class Groups(NamedTuple):
 
     total: Any  # the number of groups
     limit: Any  # no group's range goes past this
-    tile_rows: Any
+    height: Any  # which of the TILE_END arrays the GEMM reads
     cumulative: Any  # constexpr: the extents are offsets, not lengths
     extents_stride: Any
     order_stride: Any
@@ -39,10 +41,49 @@ class Groups(NamedTuple):
     no_tiles: Any  # 1 if the result is empty, so that no group has a tile to finish
 
 
+@triton.constexpr_function
+def height_of(tile_rows: int) -> int:
+    return tile_rows.bit_length() - 4
+
+
 @triton.jit
-def entry(table: tl.tensor, groups: tl.tensor, ARRAY: tl.constexpr, slot: tl.tensor) -> tl.tensor:
+def entry(table: tl.tensor, groups: tl.tensor, array: tl.tensor, slot: tl.tensor) -> tl.tensor:
     """The address of one slot's entry in one of the table's arrays."""
-    return table + HEADER + ARRAY * groups + slot
+    return table + HEADER + array * groups + slot
+
+
+@triton.jit
+def tile_end(table: tl.tensor, groups: tl.tensor, slot: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """How many tiles of ROWS rows the slots up to and including `slot` take."""
+    return tl.load(entry(table, groups, TILE_END + height_of(ROWS), slot))
+
+
+@triton.jit
+def write_slots(
+    table: tl.tensor,
+    groups: tl.tensor,
+    height: tl.tensor,
+    slot: tl.tensor,
+    entries: tl.tuple,
+    tiles_before: tl.tensor,
+) -> tl.tensor:
+    """Stores (group, start, length) for a run of slots. Returns the tiles up to the run's end."""
+    group, start, length = entries
+    live, tiles = slot < groups, tl.cdiv(length, 8 << height)
+    tl.store(entry(table, groups, GROUP, slot), group, live)
+    tl.store(entry(table, groups, START, slot), start, live)
+    tl.store(entry(table, groups, LENGTH, slot), length, live)
+    ends = tiles_before + tl.cumsum(tiles, 0)
+    tl.store(entry(table, groups, TILE_END + height, slot), ends, live)
+    return tiles_before + tl.sum(tiles)
+
+
+@triton.jit
+def zero_counters(table: tl.tensor, groups: tl.tensor) -> None:
+    for first in range(0, groups, SLOTS):
+        slot = first + tl.arange(0, SLOTS)
+        tl.store(entry(table, groups, DONE, slot), 0, slot < groups)
+    tl.store(table + tl.arange(0, HEADER), 0)
 
 
 @triton.jit
@@ -128,21 +169,15 @@ def _fill_table(
             length = _extent(extents, groups, group, live)
         else:
             length = tl.where(live, groups.limit, 0)
-        tiles = tl.cdiv(length, groups.tile_rows)
-        tl.store(entry(table, total, TILE_END, slot), tiles_before + tl.cumsum(tiles, 0), live)
-        tl.store(entry(table, total, GROUP, slot), group, live)
-        tl.store(entry(table, total, START, slot), start, live)
-        tl.store(entry(table, total, LENGTH, slot), length, live)
-        tiles_before += tl.sum(tiles)
+        entries = (group, start, length)
+        tiles_before = write_slots(table, total, groups.height, slot, entries, tiles_before)
         if signals is not None:
             idle = live & ((length == 0) | (groups.no_tiles != 0))
             signal = signals + group.to(tl.int64) * groups.signals_stride
             tl.atomic_add(signal, groups.sm_count, idle, sem="relaxed")
 
     tl.debug_barrier()  # the loads of the starts, before the zeros that replace them
-    for first in range(0, total, SLOTS):
-        tl.store(entry(table, total, DONE, first + lanes), 0, first + lanes < total)
-    tl.store(table + tl.arange(0, HEADER), 0)
+    zero_counters(table, total)
 
 
 @triton.jit

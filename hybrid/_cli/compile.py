@@ -2,7 +2,7 @@
 
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from multiprocessing import get_context
@@ -12,11 +12,13 @@ from typing import NamedTuple
 import torch
 from tqdm import tqdm
 
-from .. import dispatch, ops
-from .._rehearsal import TARGETS, kernels
-from ..activations import ACTIVATIONS
-from ..cute_kernels.footprint import folder
-from ..cute_kernels.variant import Variant
+from hybrid import _backends, ops
+from hybrid._core.activations import ACTIVATIONS
+from hybrid._core.architectures import ARCHITECTURES
+from hybrid.cute_kernels.footprint import folder
+from hybrid.cute_kernels.variant import Variant
+
+from .dry_run import kernels
 
 OPS = ("linear", "mlp", "moe")
 PASSES = ("inference", "training")
@@ -70,15 +72,18 @@ class Workload:
 
 
 def run(arch: str, workload: Workload, sm_count: int | None, jobs: int, ptx: Path | None) -> None:
-    target = TARGETS[arch].with_sms(sm_count)
-    if reason := dispatch.adapter(target.backend).unavailable(target.device):
+    target = ARCHITECTURES[arch]
+    target = (
+        target._replace(example=replace(target.example, sm_count=sm_count)) if sm_count else target
+    )
+    if reason := _backends.adapter(target.backend).unavailable(target.example):
         raise SystemExit(f"Cannot compile for {arch}: {reason}")
     variants = kernels(workload, target, any_size=not workload.sizes)
     if not variants:
         raise SystemExit(
             f"{target.backend} takes none of these calls. Are the sizes multiples of 8?"
         )
-    from ..cute_kernels.cache import entry
+    from hybrid.cute_kernels.cache import entry
 
     if ptx:
         ptx.mkdir(parents=True, exist_ok=True)
@@ -92,8 +97,8 @@ def run(arch: str, workload: Workload, sm_count: int | None, jobs: int, ptx: Pat
 
 
 def _build(arch: str, ptx: Path | None, variant: Variant) -> None:
-    from ..cute_kernels.cache import entry, load_kernel
-    from ..cute_kernels.launch import compile_kernel
+    from hybrid.cute_kernels.cache import entry, load_kernel
+    from hybrid.cute_kernels.launch import compile_kernel
 
     load_kernel(variant, arch)
     if ptx is None:

@@ -9,8 +9,9 @@ import torch
 from tabulate import tabulate
 from torch import Tensor
 
-from .. import explain, ops
-from ..device import describe
+from hybrid import explain, ops
+from hybrid._core.device import describe
+
 from .accuracy import worst_row_error
 
 _RESULTS = ("output", "grad x", "grad w1", "grad w2")

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from tabulate import tabulate
-from torch._subclasses import FakeTensorMode
 
-from .. import __version__, explain, ops
-from .._records import versions
-from .._selftest_record import passed
-from ..device import describe
+from hybrid import __version__, explain, ops
+from hybrid._core.device import describe
+from hybrid._core.records import versions
+from hybrid._core.torch_internals import FakeTensorMode
+from hybrid._plan.selftest_record import passed
 
 
 def machine(device: torch.device) -> str:

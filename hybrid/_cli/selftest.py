@@ -16,9 +16,11 @@ import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
-from .. import GemmConfig, dispatch, explain
-from .._selftest_record import forget_pass, record_pass
-from ..device import Device, describe
+from hybrid import GemmConfig, _backends, explain
+from hybrid._core.architectures import architecture_of
+from hybrid._core.device import Device, describe
+from hybrid._plan.selftest_record import forget_pass, record_pass
+
 from .accuracy import worst_row_error
 from .info import machine
 from .selftest_families import FAMILIES, QUANTIZED, Trial
@@ -34,13 +36,15 @@ class Outcome(NamedTuple):
     detail: str = ""
 
 
-def tuned_backend(device: Device) -> str:
-    return dispatch.written_for(device) or ("torch" if device.kind == "cpu" else "triton")
+def best_backend(device: Device) -> str:
+    if architecture := architecture_of(device):
+        return architecture.backend
+    return "torch" if device.kind == "cpu" else "triton"
 
 
 def run(device: torch.device, families: Sequence[str] | None, timeout: int) -> None:
     gpu = describe(device)
-    backend, names = tuned_backend(gpu), families or list(FAMILIES)
+    backend, names = best_backend(gpu), families or list(FAMILIES)
     workers = len(os.sched_getaffinity(0))
     if gpu.kind == "cpu":
         print("No GPU found: testing the CPU backend, which says nothing of the kernels.")
@@ -85,7 +89,7 @@ def _runs(trial: Trial, backend: str, gpu: Device) -> list[tuple[GemmConfig, int
     """(config, sm_count): the heuristic's choice, then its smallest and its largest tile."""
     plan = explain(trial.call, backend=backend, sm_count=gpu.sm_count)
     problem = next(step.problem for step in plan.steps if step.problem)
-    configs = dispatch.adapter(backend).candidates(problem, gpu, GemmConfig())
+    configs = list(_backends.adapter(backend).candidates(problem, gpu, GemmConfig()))
     unsplit = [config for config in configs if config.split_k in (None, 1)]
     unsplit.sort(key=lambda c: (c.tile_m, c.tile_n, c.cluster_m, c.cluster_n))
     few = min(_FEW_SMS, gpu.sm_count)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import ops
+from hybrid import ops
 
 # No size is a multiple of every tile, and K outlasts the deepest pipeline.
 _LENGTHS = (0, 1, 333, 128, 0, 257, 89)

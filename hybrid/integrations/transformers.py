@@ -10,12 +10,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
-from .. import ops
-from ..activations import ACTIVATIONS
-from ..ops._subclasses import compile_time_constant, overrides_products
-from ..quantized import QuantizedTensor
+from hybrid import ops
+from hybrid._core.activations import ACTIVATIONS
+from hybrid._core.subclasses import compile_time_constant, overrides_products
+from hybrid._core.torch_internals import disable_dispatch_modes
+from hybrid.quantized import QuantizedTensor
 
 __all__ = ["register"]
 
@@ -92,7 +92,7 @@ def _gate_for(owner: Any, act_fn: type, settings: tuple[tuple[str, Any], ...]) -
 
 @cache
 def _try_gate(gate: Any, act_fn: type, settings: tuple[tuple[str, Any], ...]) -> str | None:
-    with _disable_current_modes():  # the values matter, also while a model is traced
+    with disable_dispatch_modes():  # the values matter, also while a model is traced
         sizes = torch.logspace(-2, 5, 57, dtype=torch.float32, device="cpu")
         gate_up = torch.cartesian_prod(*[torch.cat([-sizes, sizes])] * 2)
         try:

@@ -1,7 +1,4 @@
-"""The GEMM ops. Each only gathers its arguments into a `Call`.
-
-They pass its fields by position, since keywords would add to the host time of every call.
-"""
+"""The GEMM ops. Each only gathers its arguments into `GemmOptions` and `Operands`."""
 
 from numbers import Real
 from typing import Any
@@ -10,26 +7,17 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._settings import forced_backend
-from ..config import GemmConfig
-from ..quantized import QuantizedTensor
-from ._call import Call
-from ._checks import FLOATS, check_tensor
-from ._execute import plain_product
-from ._gemm_routes import run
-
-_Call: Any = Call  # given operands that may be quantized, which `run` takes apart
-
-
-def _factor(name: str, value: Any) -> tuple[Tensor | None, float]:
-    """alpha or beta as `Call` holds it: a tensor or None, and a float."""
-    if type(value) is float:
-        return None, value
-    if isinstance(value, Tensor):
-        return value, 1.0
-    if isinstance(value, bool) or not isinstance(value, (Real, torch.SymFloat, torch.SymInt)):
-        raise TypeError(f"{name} is {value!r}; expected a float or an fp32 tensor")
-    return None, float(value)
+from hybrid._autograd.autocast import autocast
+from hybrid._autograd.gemm import run_gemm
+from hybrid._autograd.modes import plain_eager
+from hybrid._core.call import GemmOptions
+from hybrid._core.checks import check_tensor
+from hybrid._core.formats import FORMATS, check_format, check_pair
+from hybrid._core.operands import FLOATS, Operands
+from hybrid._core.settings import forced_backend
+from hybrid._plan.call import plain_product
+from hybrid.config import GemmConfig
+from hybrid.quantized import QuantizedTensor, assemble, history_of, raw_parts
 
 
 def gemm(
@@ -81,19 +69,26 @@ def gemm(
         and cu_seqlens_m is cu_seqlens_k is a_idx is masked_m is group_order is signals is None
         and type(alpha) is type(beta) is float
         and alpha == 1.0
-        and (product := plain_product(a, b, backend)) is not None
+        and plain_eager(a, b)
+        and (product := plain_product(a, b, forced_backend(backend))) is not None  # type: ignore[arg-type]
     ):
         return product
-    alpha_tensor, alpha = _factor("alpha", alpha)
-    beta_tensor, beta = _factor("beta", beta)
-    call = _Call(
-        a, b, c, bias, alpha_tensor, beta_tensor, None,
-        cu_seqlens_m, cu_seqlens_k, masked_m, a_idx, group_order, None, None, None, None,
-        out, None, None, signals, alpha, beta,
-        "gemm", None, None, True, out_dtype, None, None, None,
-        forced_backend(backend), sm_count, config,
-    )  # fmt: skip
-    return run(call)[0]
+    grouping, extents = _grouping(cu_seqlens_m, cu_seqlens_k, masked_m)
+    options = GemmOptions("gemm", grouping, forced_backend(backend), sm_count, config, out_dtype)
+    return _run(
+        options,
+        a,
+        b,
+        alpha,
+        beta,
+        c=c,
+        bias=bias,
+        out=out,
+        extents=extents,
+        a_idx=a_idx,
+        group_order=group_order,
+        signals=signals,
+    ).out
 
 
 def gemm_act(
@@ -137,18 +132,29 @@ def gemm_act(
         quantize_to: a format. postact is then a `QuantizedTensor`, ready to be a GEMM's `a`.
         amax: fp32, one entry for each group. Raised in place to the group's largest ``|postact|``.
     """
-    alpha_tensor, alpha = _factor("alpha", alpha)
-    beta_tensor, beta = _factor("beta", beta)
     if not isinstance(store_preact, bool):
         raise TypeError(f"store_preact is {store_preact!r}; expected a bool")
-    call = _Call(
-        a, b, c, bias, alpha_tensor, beta_tensor, row_scale,
-        cu_seqlens_m, None, masked_m, a_idx, group_order, None, None, None, None,
-        preact_out, postact_out, amax, signals, alpha, beta,
-        "gemm_act", activation, gate_interleave, store_preact,
-        out_dtype, None, None, quantize_to, forced_backend(backend), sm_count, config,
-    )  # fmt: skip
-    return run(call)[:2]
+    grouping, extents = _grouping(cu_seqlens_m, None, masked_m)
+    common = (grouping, forced_backend(backend), sm_count, config, out_dtype)
+    fusion = (activation, gate_interleave, quantize_to)
+    done = _run(
+        GemmOptions("gemm_act", *common, *fusion, store_preact),
+        a,
+        b,
+        alpha,
+        beta,
+        c=c,
+        bias=bias,
+        row_scale=row_scale,
+        out=preact_out,
+        postact=postact_out,
+        amax=amax,
+        extents=extents,
+        a_idx=a_idx,
+        group_order=group_order,
+        signals=signals,
+    )
+    return done.out if store_preact else None, done.postact
 
 
 def gemm_dact(
@@ -187,16 +193,25 @@ def gemm_dact(
         quantize_to: a format, in which dpreact is then returned.
         amax: raised in place to each group's largest ``|dpreact|``.
     """
-    alpha_tensor, alpha = _factor("alpha", alpha)
-    beta_tensor, beta = _factor("beta", beta)
-    call = _Call(
-        a, b, preact, None, alpha_tensor, beta_tensor, row_scale,
-        cu_seqlens_m, None, masked_m, a_idx, group_order, None, None, None, None,
-        dpreact_out, postact_out, amax, signals, alpha, beta,
-        "gemm_dact", activation, gate_interleave, True,
-        out_dtype, None, None, quantize_to, forced_backend(backend), sm_count, config,
-    )  # fmt: skip
-    return run(call)[:3]
+    grouping, extents = _grouping(cu_seqlens_m, None, masked_m)
+    common = (grouping, forced_backend(backend), sm_count, config, out_dtype)
+    done = _run(
+        GemmOptions("gemm_dact", *common, activation, gate_interleave, quantize_to),
+        a,
+        b,
+        alpha,
+        beta,
+        c=preact,
+        row_scale=row_scale,
+        out=dpreact_out,
+        postact=postact_out,
+        amax=amax,
+        extents=extents,
+        a_idx=a_idx,
+        group_order=group_order,
+        signals=signals,
+    )
+    return done.out, done.postact, None if row_scale is None else done.drow_scale
 
 
 def gemm_symmetric(
@@ -217,17 +232,58 @@ def gemm_symmetric(
     One triangle is computed and mirrored, so the result equals its transpose bit for bit. `b`
     defaults to ``a.mT``. The arguments are as in `gemm`.
     """
-    alpha_tensor, alpha = _factor("alpha", alpha)
-    beta_tensor, beta = _factor("beta", beta)
     if b is None:
         if not isinstance(a, QuantizedTensor):
             check_tensor("a", a, FLOATS, ndim=(2, 3))
         b = a.mT
-    call = _Call(
-        a, b, c, None, alpha_tensor, beta_tensor, None,
-        None, None, None, None, None, None, None, None, None,
-        out, None, None, None, alpha, beta,
-        "gemm_symmetric", None, None, True, out_dtype, None, None, None,
-        forced_backend(backend), sm_count, config,
-    )  # fmt: skip
-    return run(call)[0]
+    backend = forced_backend(backend)
+    options = GemmOptions("gemm_symmetric", "batch", backend, sm_count, config, out_dtype)
+    return _run(options, a, b, alpha, beta, c=c, out=out).out
+
+
+def _factor(name: str, value: Any) -> Tensor | float:
+    if type(value) is float or isinstance(value, Tensor):
+        return value
+    if isinstance(value, bool) or not isinstance(value, (Real, torch.SymFloat, torch.SymInt)):
+        raise TypeError(f"{name} is {value!r}; expected a float or an fp32 tensor")
+    return float(value)
+
+
+def _grouping(*extents: Tensor | None) -> tuple[str, Tensor | None]:
+    """Which of cu_seqlens_m, cu_seqlens_k and masked_m is given, and its tensor."""
+    names = ("cu_seqlens_m", "cu_seqlens_k", "masked_m")
+    given = [(name, t) for name, t in zip(names, extents, strict=True) if t is not None]
+    if len(given) > 1:
+        raise ValueError(f"{given[0][0]} and {given[1][0]} are both given; expected one")
+    return given[0] if given else ("batch", None)
+
+
+def _run(options: GemmOptions, a: Any, b: Any, alpha: Any, beta: Any, **operands: Any) -> Operands:
+    """Takes quantized operands apart, and puts a quantized result together."""
+    a, b = autocast(a, b)
+    histories = []
+    if isinstance(a, QuantizedTensor):
+        if not isinstance(b, QuantizedTensor):
+            raise TypeError(
+                f"b has type {type(b).__name__}; expected a QuantizedTensor, since a is one"
+            )
+        check_pair("a", a.format, "b", b.format)
+        options, histories = options._replace(a_format=a.format), [a._history]
+        a, operands["a_scales"], operands["a_global"] = raw_parts("a", a, k_dim=-1)
+    if isinstance(b, QuantizedTensor):
+        options, histories = options._replace(b_format=b.format), [*histories, b._history]
+        b, operands["b_scales"], operands["b_global"] = raw_parts("b", b, k_dim=-2)
+    if (format := options.quantize_to) is not None:
+        check_format("quantize_to", format)
+    given = Operands(a, b, alpha=_factor("alpha", alpha), beta=_factor("beta", beta), **operands)
+    done = run_gemm(options, given, *histories)
+    if format is None:
+        return done
+    name, global_scale = options.quantized_result, done.out_global
+    parts = (
+        getattr(done, name),
+        done.out_scales,
+        global_scale if FORMATS[format].two_level else None,
+    )
+    history = history_of(f"ops.{options.op} with quantize_to", *given, *histories)
+    return done._replace(**{name: assemble(*parts, format, False, history)})

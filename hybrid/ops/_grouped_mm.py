@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._settings import checking_indices, forced_backend
-from ._autocast import autocast, autocast_disabled
-from ._checks import FLOATS, INDICES, check_range, check_shape, check_tensor
+from hybrid._autograd.autocast import autocast, autocast_disabled
+from hybrid._autograd.modes import first_order_only, traced
+from hybrid._core.checks import check_offsets, check_shape, check_tensor
+from hybrid._core.operands import FLOATS, INDICES
+from hybrid._core.settings import checking_indices, forced_backend
+
 from ._gemm import gemm
-from ._layer import first_order_only
-from ._modes import refuse_batched, traced
 
 
 def grouped_mm(
@@ -51,7 +52,7 @@ def grouped_mm(
         )
     if a.ndim == 2:
         a, b = _by_rows(a.T).T, _by_rows(b)
-        return _GroupedByDepth.apply(a, b, bias, cu_seqlens, out_dtype, forced_backend(backend))
+        return _GroupedAlongK.apply(a, b, bias, cu_seqlens, out_dtype, forced_backend(backend))
 
     # Groups of columns are groups of rows of the transposed product.
     out = gemm(_by_rows(b.T), a.mT, out_dtype=out_dtype, cu_seqlens_m=cu_seqlens, backend=backend)
@@ -63,7 +64,7 @@ def grouped_mm(
 
 
 def _by_rows(x: Tensor) -> Tensor:
-    """The tuned kernels need groups to divide the strided dimension, and a copy costs less."""
+    """The CuTe kernels need groups to divide the strided dimension, and a copy costs less."""
     return x if x.stride(1) == 1 else x.contiguous()
 
 
@@ -82,12 +83,10 @@ def _check(a: Tensor, b: Tensor, offs: Any, bias: Any) -> None:
         check_tensor("bias", bias, FLOATS, a.device)
         check_shape("bias", bias, (n,), (n,) if a.ndim > b.ndim else (groups, n))
     if offs is not None and not traced(offs) and checking_indices():
-        check_range("offs", offs, n if a.ndim == 3 else a.shape[0 if b.ndim == 3 else 1])
-        if (offs.diff() < 0).any():
-            raise ValueError(f"offs decreases, in {offs}; expected it never to")
+        check_offsets("offs", offs, n if a.ndim == 3 else a.shape[0 if b.ndim == 3 else 1])
 
 
-class _GroupedByDepth(torch.autograd.Function):
+class _GroupedAlongK(torch.autograd.Function):
     """`gemm` with `cu_seqlens_k`. Its gradients are products with `cu_seqlens_m`."""
 
     @staticmethod
@@ -106,8 +105,7 @@ class _GroupedByDepth(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        first_order_only("grouped_mm")
-        refuse_batched(grad)
+        first_order_only("grouped_mm", grad)
         a, b, bias, cu_seqlens = ctx.saved_tensors
         da = db = dbias = None
         if ctx.needs_input_grad[2]:

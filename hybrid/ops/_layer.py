@@ -1,146 +1,90 @@
-"""Ties a layer, written as a forward and a backward function, to autograd and `torch.compile`.
+"""What `linear`, `mlp` and `moe` share: from their arguments to a layer's call, and its checks."""
 
-Eager calls run the functions directly. Compiled code runs them as two opaque custom ops, so it
-launches the same kernels and keeps the same tensors.
-"""
-
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..dispatch import recording
-from ._autocast import autocast_disabled
-from ._gemm import gemm
-from ._modes import needs_grad, refuse_batched, traced
+from hybrid._autograd.autocast import autocast
+from hybrid._core.activations import ACTIVATIONS
+from hybrid._core.call import value_shape
+from hybrid._core.checks import check_activation, check_gate_width, check_shape, check_tensor
+from hybrid._core.formats import FORMATS, check_blocks, check_format, check_pair
+from hybrid._core.operands import FLOATS
+from hybrid._core.torch_internals import any_autocast_enabled
+from hybrid._plan.layers.layer import LayerInputs, LayerOptions, argument_name
+from hybrid.quantized import QuantizedTensor, raw_parts
 
 
-class Options(NamedTuple):
-    """A layer's arguments that are not tensors, named as the GEMM ops name them."""
+def to_call(layer: str, options: LayerOptions, inputs: LayerInputs) -> tuple[Any, ...]:
+    """(options, inputs, *histories), after autocast, with quantized weights taken apart."""
+    if any_autocast_enabled():
+        names = ("x", "w1", "b1", "w2", "b2")
+        cast = autocast(*[getattr(inputs, name) for name in names])
+        inputs = inputs._replace(**dict(zip(names, cast, strict=True)))
+    if not (isinstance(inputs.w1, QuantizedTensor) or isinstance(inputs.w2, QuantizedTensor)):
+        return options, inputs
+    formats: dict[str, Any] = {}
+    parts: dict[str, Any] = {}
+    histories = []
+    for name, weight in (("w1", inputs.w1), ("w2", inputs.w2)):
+        if isinstance(weight, QuantizedTensor):
+            raw = raw_parts(argument_name(layer, name), weight, k_dim=-1)
+            parts[name], parts[f"{name}_scales"], parts[f"{name}_global"] = raw
+            formats[f"{name}_format"] = weight.format
+            histories.append(weight._history)
+    return options._replace(**formats), inputs._replace(**parts), *histories
 
-    activation: str | None
-    gate_interleave: int | None
-    backend: str | None
+
+def over_rows(run: Callable[..., Tensor], x: Any, *others: Tensor) -> Tensor:
+    """`run` on x (..., H) and the others, each with its leading dimensions joined into one."""
+    check_tensor("x", x, FLOATS)
+    if x.ndim == 0:
+        raise ValueError("x has shape (); expected at least one dimension")
+    out = run(*[t[None] if t.ndim == 1 else t.flatten(0, -2) for t in (x, *others)])
+    return out.view(*x.shape[:-1], out.shape[1])
 
 
-_OPTIONS_SCHEMA = "str? activation, int? gate_interleave, str? backend"
-
-
-def first_order_only(name: str) -> None:
-    """Call at the start of a backward that is not itself differentiable."""
-    if torch.is_grad_enabled():
-        raise NotImplementedError(
-            f"hybrid.ops.{name} has no double backward, so create_graph=True cannot pass through it"
+def check_projection(
+    layer: str, options: LayerOptions, inputs: LayerInputs, index: int, shape: tuple[Any, ...]
+) -> None:
+    """Checks w1 or w2, whose values have `shape`, in which None is any size, and its bias."""
+    weight, bias, format = (
+        (inputs.w1, inputs.b1, options.w1_format)
+        if index == 1
+        else (inputs.w2, inputs.b2, options.w2_format)
+    )
+    name, device = argument_name(layer, f"w{index}"), inputs.x.device
+    check_tensor(name, weight, (torch.uint8 if format else inputs.x.dtype,), device, len(shape))
+    values = value_shape(weight, format, -1)
+    sizes = [got if size is None else size for size, got in zip(shape, values, strict=True)]
+    check_shape(name, values, sizes)
+    if bias is not None:
+        check_tensor(argument_name(layer, f"b{index}"), bias, FLOATS, device)
+        check_shape(argument_name(layer, f"b{index}"), bias, sizes[:-1])
+    if options.activation_format is None:
+        return
+    check_format("activation_format", options.activation_format)
+    if format is None:
+        raise TypeError(
+            f"{name} has type {type(weight).__name__}; expected a QuantizedTensor, since "
+            "activation_format is given"
         )
+    check_pair("activation_format", options.activation_format, name, format)
+    check_blocks(name, values[-1], FORMATS[options.activation_format])
 
 
-def weight_gradient(a: Tensor, b: Tensor, out: Tensor, **options: Any) -> Tensor:
-    """`gemm` into `out`. With no tokens it is zero, even under a backend that declines K = 0."""
-    return gemm(a, b, out=out, **options) if b.shape[0] else out.zero_()
+def check_first_projection(
+    layer: str, options: LayerOptions, inputs: LayerInputs, experts: tuple[None, ...] = ()
+) -> int:
+    """Checks x, w1, b1 and the activation, and returns the activation's width."""
+    check_tensor("x", inputs.x, FLOATS)
+    check_projection(layer, options, inputs, 1, (*experts, None, inputs.x.shape[-1]))
+    activation = check_activation(options.activation, options.gate_interleave)
+    name = f"x @ {argument_name(layer, 'w1')}.T"
+    return check_gate_width(name, inputs.w1.shape[-2], activation, options.gate_interleave)
 
 
-def is_opaque(*tensors: Any) -> bool:
-    """Whether a layer runs as one custom op. `explain` traces too, but wants to see each GEMM."""
-    opaque = traced(*tensors) or tensors[0].is_meta  # which the op's fake kernel serves
-    return opaque and (torch.compiler.is_compiling() or recording.get() is None)
-
-
-def differentiable(
-    name: str,
-    forward: Callable[..., tuple[Tensor, Tensor | None]],
-    backward: Callable[..., Sequence[Tensor | None]],
-    shapes: Callable[..., tuple[Sequence[int], Sequence[int]]],
-) -> Callable[..., Tensor]:
-    """Returns ``layer(options, *tensors)``, and registers ``hybrid::name`` and its backward.
-
-    The tensors begin with the input, which is (rows, K), and the weight that multiplies it.
-
-    Args:
-        forward: ``(options, keep, *tensors) -> (out, preact)``, with no preact unless `keep`.
-        backward: ``(options, needs, grad, preact, *tensors) ->`` a gradient or None for each
-            tensor. The input's is contiguous and the others are laid out as by `empty_like`.
-            The input is None unless its weight needs a gradient.
-        shapes: ``(options, *tensors) ->`` the shapes of out and preact.
-    """
-    names = list(inspect.signature(forward).parameters)[2:]
-    schema = ", ".join([_OPTIONS_SCHEMA, *(f"Tensor? {tensor}" for tensor in names)])
-    count = len(Options._fields)
-
-    def save(ctx: Any, options: Options, preact: Tensor | None, x: Tensor, *rest: Any) -> None:
-        ctx.options = options
-        ctx.set_materialize_grads(False)  # or autograd fills a gradient of preact with zeros
-        ctx.save_for_backward(preact, x if rest[0].requires_grad else None, *rest)
-
-    def run_backward(options: Options, needs: Sequence[bool], grad: Tensor, *saved: Any) -> Any:
-        with autocast_disabled(grad.device):
-            return backward(options, needs, grad, *saved)
-
-    def gradients(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        if grad is None:
-            return (None,) * len(ctx.needs_input_grad)
-        first_order_only(name)
-        refuse_batched(grad)
-        needs = ctx.needs_input_grad[-len(names) :]
-        if is_opaque(grad):
-            preact, *tensors = ctx.saved_tensors
-            found = iter(backward_op(needs, grad, preact, *ctx.options, *tensors))
-            grads = [next(found) if need else None for need in needs]
-        else:
-            grads = run_backward(ctx.options, needs, grad, *ctx.saved_tensors)
-        return *[None] * (len(ctx.needs_input_grad) - len(names)), *grads
-
-    class Layer(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, options: Options, *tensors: Any) -> Tensor:
-            out, preact = forward(options, True, *tensors)
-            save(ctx, options, preact, *tensors)
-            return out
-
-        backward = staticmethod(gradients)  # type: ignore[assignment]
-
-    # A custom op returns only tensors: a missing preact is empty, and gradients form a dense list.
-    @torch.library.custom_op(
-        f"hybrid::{name}", mutates_args=(), schema=f"(bool keep, {schema}) -> (Tensor, Tensor)"
-    )
-    def forward_op(keep: bool, *args: Any) -> tuple[Tensor, Tensor]:
-        out, preact = forward(Options(*args[:count]), keep, *args[count:])
-        return out, out.new_empty(0) if preact is None else preact
-
-    @forward_op.register_fake
-    def _(keep: bool, *args: Any) -> tuple[Tensor, Tensor]:
-        out, preact = shapes(Options(*args[:count]), *args[count:])
-        return args[count].new_empty(out), args[count].new_empty(preact if keep else (0,))
-
-    @torch.library.custom_op(
-        f"hybrid::{name}_backward",
-        mutates_args=(),
-        schema=f"(bool[] needs, Tensor grad, Tensor? preact, {schema}) -> Tensor[]",
-    )
-    def backward_op(needs: list[bool], grad: Tensor, preact: Tensor, *args: Any) -> list[Tensor]:
-        grads = run_backward(Options(*args[:count]), needs, grad, preact, *args[count:])
-        return [gradient for gradient in grads if gradient is not None]
-
-    @backward_op.register_fake
-    def _(needs: list[bool], grad: Tensor, preact: Tensor, *args: Any) -> list[Tensor]:
-        rest = args[count + 1 :]
-        dx = [grad.new_empty(grad.shape[0], rest[0].shape[-1])] if needs[0] else []
-        return dx + [torch.empty_like(t) for t, need in zip(rest, needs[1:], strict=True) if need]
-
-    def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
-        ctx.mark_non_differentiable(output[1])
-        keep, options, tensors = inputs[0], Options(*inputs[1 : 1 + count]), inputs[1 + count :]
-        # A graph that was traced on inputs with no gradient may be trained later.
-        preact = output[1] if keep else forward_op(True, *inputs[1:])[1]
-        save(ctx, options, preact, *tensors)
-
-    forward_op.register_autograd(gradients, setup_context=setup_context)
-
-    def layer(options: Options, *tensors: Tensor | None) -> Tensor:
-        keep = needs_grad(*tensors)
-        if is_opaque(*tensors):
-            return forward_op(keep, *options, *tensors)[0]
-        return Layer.apply(options, *tensors) if keep else forward(options, False, *tensors)[0]
-
-    return layer
+def activated_width(options: LayerOptions, inputs: LayerInputs) -> int:
+    return inputs.w1.shape[-2] // (2 if ACTIVATIONS[options.activation].gated else 1)

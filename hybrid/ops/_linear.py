@@ -1,29 +1,16 @@
 """`linear` and `mlp`: dense layers with the bias and the activation fused into their GEMMs."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..quantized import QuantizedTensor
-from . import _quantized_layers
-from ._activation import activation as activate
-from ._activation import dactivation
-from ._autocast import autocast
-from ._gemm import gemm, gemm_act, gemm_dact
-from ._layer import Options, differentiable, weight_gradient
-from ._layer_inputs import (
-    activated_width,
-    addressable,
-    as_rows,
-    check_input,
-    check_projection,
-    checked_options,
-    unflatten_like,
-)
+from hybrid._autograd.layer import differentiable
+from hybrid._core.settings import forced_backend
+from hybrid._plan.layers import dense
+from hybrid._plan.layers.layer import Layer, LayerInputs, LayerOptions
+from hybrid.quantized import QuantizedTensor
 
-Gradients = tuple[Tensor | None, ...]
+from ._layer import activated_width, check_first_projection, check_projection, over_rows, to_call
 
 
 def linear(
@@ -47,15 +34,8 @@ def linear(
         activation_format: a format, such as "fp8_1x128", to which x is quantized for a quantized
             weight. By default only the weight is quantized.
     """
-    check_input(x)
-    x, weight, bias = autocast(x, weight, bias)
-    check_projection(x, ("weight", "bias"), weight, bias, (None, x.shape[-1]))
-    options = checked_options(activation, gate_interleave, backend)
-    activated_width("weight", weight, options)
-    if _quantized_layers.uses_quantized(activation_format, weight=weight):
-        out = _quantized_layers.linear(options, activation_format, as_rows(x), weight, bias)
-        return unflatten_like(out, x)
-    return unflatten_like(_linear(options, as_rows(x), weight, bias), x)
+    options = LayerOptions(activation, gate_interleave, forced_backend(backend), activation_format)
+    return _run(_linear, "linear", options, LayerInputs(x, None, None, weight, bias))
 
 
 def mlp(
@@ -81,93 +61,37 @@ def mlp(
         activation, gate_interleave: as in `gemm_act`.
         activation_format: as in `linear`, for the input of each GEMM.
     """
-    check_input(x)
-    x, w1, b1, w2, b2 = autocast(x, w1, b1, w2, b2)
-    check_projection(x, ("w1", "b1"), w1, b1, (None, x.shape[-1]))
-    options = checked_options(activation, gate_interleave, backend)
-    check_projection(x, ("w2", "b2"), w2, b2, (None, activated_width("w1", w1, options)))
-    if _quantized_layers.uses_quantized(activation_format, w1=w1, w2=w2):
-        out = _quantized_layers.mlp(options, activation_format, as_rows(x), (w1, b1, w2, b2))
-        return unflatten_like(out, x)
-    return unflatten_like(_mlp(options, as_rows(x), w1, b1, w2, b2), x)
+    options = LayerOptions(activation, gate_interleave, forced_backend(backend), activation_format)
+    return _run(_mlp, "mlp", options, LayerInputs(x, None, None, w1, b1, w2, b2))
 
 
-# Each layer is a forward, a backward and its shapes; `differentiable` gives the signatures.
+def _run(layer: Any, name: str, options: LayerOptions, inputs: LayerInputs) -> Tensor:
+    if isinstance(inputs.x, Tensor) and inputs.x.ndim == 2:
+        return layer(*to_call(name, options, inputs))
+    return over_rows(lambda x: _run(layer, name, options, inputs._replace(x=x)), inputs.x)
 
 
-def _linear_forward(
-    options: Options, keep: bool, x: Tensor, weight: Tensor, bias: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
-    x = addressable(x)
-    if options.activation is None:
-        return gemm(x, weight.T, bias=bias, backend=options.backend), None
-    preact, out = gemm_act(x, weight.T, bias=bias, store_preact=keep, **options._asdict())
-    return out, preact
+def _check_linear(options: LayerOptions, inputs: LayerInputs) -> None:
+    check_first_projection("linear", options, inputs)
 
 
-def _projection_gradients(
-    needs: Sequence[bool], grad: Any, x: Any, weight: Tensor, bias: Tensor, backend: str | None
-) -> Gradients:
-    """The gradients that are needed of `x`, `weight` and `bias` in ``x @ weight.T + bias``."""
-    dx = dweight = dbias = None
-    if needs[0]:
-        dx = gemm(grad, weight, backend=backend)
-    if needs[1]:
-        dweight = weight_gradient(grad.T, addressable(x), torch.empty_like(weight), backend=backend)
-    if needs[2]:
-        dbias = grad.sum(0, dtype=torch.promote_types(grad.dtype, bias.dtype)).to(bias.dtype)
-    return dx, dweight, dbias
+def _check_mlp(options: LayerOptions, inputs: LayerInputs) -> None:
+    width = check_first_projection("mlp", options, inputs)
+    check_projection("mlp", options, inputs, 2, (None, width))
 
 
-def _linear_backward(
-    options: Options, needs: Sequence[bool], grad: Tensor, preact: Tensor, *tensors: Tensor
-) -> Gradients:
-    if options.activation is not None:
-        grad = dactivation(grad, preact, **options._asdict())
-    x, weight, bias = tensors
-    return _projection_gradients(needs, addressable(grad), x, weight, bias, options.backend)
+def _linear_results(options: LayerOptions, t: LayerInputs) -> list[Any]:
+    widths = [activated_width(options, t), *([t.w1.shape[0]] if options.activation else [])]
+    return [((t.x.shape[0], width), t.x.dtype) for width in widths]
 
 
-def _linear_shapes(
-    options: Options, x: Tensor, weight: Tensor, *_: Tensor
-) -> tuple[Sequence[int], Sequence[int]]:
-    preact = (0,) if options.activation is None else (x.shape[0], weight.shape[0])
-    return (x.shape[0], activated_width("weight", weight, options)), preact
+def _mlp_results(options: LayerOptions, t: LayerInputs) -> list[Any]:
+    return [((t.x.shape[0], weight.shape[0]), t.x.dtype) for weight in (t.w2, t.w1)]
 
 
-def _mlp_forward(
-    options: Options,
-    keep: bool,
-    x: Tensor,
-    w1: Tensor,
-    b1: Tensor | None,
-    w2: Tensor,
-    b2: Tensor | None,
-) -> tuple[Tensor, Tensor | None]:
-    preact, hidden = gemm_act(addressable(x), w1.T, bias=b1, store_preact=keep, **options._asdict())
-    return gemm(hidden, w2.T, bias=b2, backend=options.backend), preact
-
-
-def _mlp_backward(
-    options: Options, needs: Sequence[bool], grad: Tensor, preact: Tensor, *tensors: Tensor
-) -> Gradients:
-    x, w1, b1, w2, b2 = tensors
-    grad = addressable(grad)
-    dpreact = hidden = None
-    if any(needs[:3]):
-        dpreact, hidden, _ = gemm_dact(grad, w2, preact, **options._asdict())
-    elif needs[3]:
-        hidden = activate(preact, **options._asdict())
-    second = _projection_gradients((False, *needs[3:]), grad, hidden, w2, b2, options.backend)
-    del hidden  # before the remaining gradients are allocated
-    return *_projection_gradients(needs, dpreact, x, w1, b1, options.backend), *second[1:]
-
-
-def _mlp_shapes(
-    options: Options, x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor
-) -> tuple[Sequence[int], Sequence[int]]:
-    return (x.shape[0], w2.shape[0]), (x.shape[0], w1.shape[0])
-
-
-_linear = differentiable("linear", _linear_forward, _linear_backward, _linear_shapes)
-_mlp = differentiable("mlp", _mlp_forward, _mlp_backward, _mlp_shapes)
+_linear = differentiable(
+    Layer("linear", _check_linear, _linear_results, dense.plan_linear, dense.plan_linear_backward)
+)
+_mlp = differentiable(
+    Layer("mlp", _check_mlp, _mlp_results, dense.plan_mlp, dense.plan_mlp_backward)
+)

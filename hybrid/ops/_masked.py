@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._settings import forced_backend
-from ..config import GemmConfig
-from ..formats import FORMATS, Format, check_blocks
-from ._call import Call
-from ._checks import FLOATS, SIGNALS, check_count, check_shape, check_tensor
-from ._gemm_routes import run_quantized
+from hybrid._autograd.gemm import run_gemm
+from hybrid._core.call import GemmOptions
+from hybrid._core.checks import check_count, check_shape, check_tensor
+from hybrid._core.formats import FORMATS, Format, check_blocks, swizzled_shape
+from hybrid._core.operands import FLOATS, SIGNALS, Operands
+from hybrid._core.settings import forced_backend
+from hybrid.config import GemmConfig
 
 _FORMATS = {  # by ab_dtype, sf_dtype and sf_vec_size
     ("float8_e4m3fn", "float8_e8m0fnu", 32): "mxfp8",
@@ -77,14 +78,18 @@ def grouped_gemm_nt_masked(
     tile_m, tile_n = _sizes("mma_tiler_mn", mma_tiler_mn)
     cluster_m, cluster_n = _sizes("cluster_shape_mn", cluster_shape_mn)
     hints = GemmConfig(tile_m=tile_m, tile_n=tile_n, cluster_m=cluster_m, cluster_n=cluster_n)
-    call = Call(
-        a, b.mT, None, None, alpha, None, None,
-        None, None, masked_m, None, None, a_scales, b_scales, None, None,
-        out.permute(2, 0, 1), None, None, dst_signals, 1.0, 1.0,
-        "gemm", None, None, True, None, format, format, None,
-        forced_backend(backend), sm_count, hints,
-    )  # fmt: skip
-    run_quantized(call, ())
+    how = ("gemm", "masked_m", forced_backend(backend), sm_count, hints)
+    operands = Operands(
+        a,
+        b.mT,
+        out.permute(2, 0, 1),
+        alpha=1.0 if alpha is None else alpha,
+        signals=dst_signals,
+        extents=masked_m,
+        a_scales=a_scales,
+        b_scales=b_scales,
+    )
+    run_gemm(GemmOptions(*how, a_format=format, b_format=format), operands)
     return out
 
 
@@ -114,7 +119,7 @@ def _operand(name: str, pair: Any, format: Format, device: torch.device) -> tupl
     rows, width, groups = data.shape
     k = width * format.element.per_byte
     check_blocks(f"{name}[0]", k, format)
-    shape = (groups, (rows + 127) // 128, (format.scale_shape(rows, k)[1] + 3) // 4, 32, 4, 4)
+    shape = swizzled_shape((groups, *format.scale_shape(rows, k)))
     count, needed = scales.numel(), shape[0] * shape[1] * shape[2] * 512
     span = 1 + sum(
         [(size - 1) * step for size, step in zip(scales.shape, scales.stride(), strict=True)]

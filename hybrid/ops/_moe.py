@@ -1,37 +1,24 @@
-"""`moe`: the experts of a mixture-of-experts layer.
+"""`moe`: the experts of a mixture-of-experts layer."""
 
-Each (token, choice) pair is one row, and `route` sorts the rows by expert. The GEMMs gather tokens
-as they load them, and `combine` sums each token's rows. Rows past the last expert's belong to
-skipped choices and reach nothing, so every buffer is passed in uninitialised and never zeroed.
-"""
-
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..dispatch import recording
-from ..quantized import QuantizedTensor
-from . import _quantized_layers
-from ._activation import activation as activate
-from ._autocast import autocast
-from ._checks import FLOATS, INDICES, check_shape, check_tensor
-from ._gemm import gemm, gemm_act, gemm_dact
-from ._layer import Options, differentiable, weight_gradient
-from ._layer_inputs import (
-    activated_width,
-    as_rows,
-    check_input,
-    check_projection,
-    checked_options,
-    row_major,
-    unflatten_like,
-)
-from ._modes import refuse_transforms
-from ._routing import route
-from ._rows import row_kernels
+from hybrid._autograd.layer import differentiable
+from hybrid._core.checks import check_shape, check_tensor
+from hybrid._core.operands import FLOATS, INDICES
+from hybrid._core.problem import table_size
+from hybrid._core.settings import forced_backend
+from hybrid._core.torch_internals import active_fake_mode
+from hybrid._plan.layers.layer import Layer, LayerInputs, LayerOptions
+from hybrid._plan.layers.moe import plan_moe, plan_moe_backward
+from hybrid.quantized import QuantizedTensor
+
+from ._layer import check_first_projection, check_projection, over_rows, to_call
+from ._routing import check_choices
 
 
 def moe(
@@ -65,152 +52,55 @@ def moe(
             and its equal, consecutive share of the experts, and ids are global.
         activation_format: as in `mlp`, for weights that are quantized and so have no backward.
     """
-    refuse_transforms()  # before a traced size reaches `route`
-    check_input(x)
-    x, w1, b1, w2, b2 = autocast(x, w1, b1, w2, b2)
-    *batch, width = x.shape
-    check_tensor("topk_ids", topk_ids, INDICES, x.device, x.ndim)
-    check_shape("topk_ids", topk_ids, (*batch, topk_ids.shape[-1]))
-    check_tensor("topk_weights", topk_weights, FLOATS, x.device)
-    check_shape("topk_weights", topk_weights, topk_ids.shape)
-    check_projection(x, ("w1", "b1"), w1, b1, (None, None, width))
-    options = checked_options(activation, gate_interleave, backend)
-    num_experts, hidden = w1.shape[0], activated_width("w1", w1, options)
-    if num_experts == 0:
-        raise ValueError(f"w1 has shape {tuple(w1.shape)}; expected at least one expert")
-    check_projection(x, ("w2", "b2"), w2, b2, (num_experts, width, hidden))
-    quantized = _quantized_layers.uses_quantized(activation_format, w1=w1, w2=w2)
-
-    def run(x: Tensor, ids: Tensor, weights: Tensor, kept: int | None = None) -> Tensor:
-        cu_seqlens, a_idx, rows = route(ids, num_experts, backend=options.backend)
-        if kept is not None:  # the host knows how many choices are not skipped
-            a_idx = a_idx[:kept]
-        if quantized:
-            arguments = (x, (w1, b1, w2, b2), weights.contiguous(), (cu_seqlens, a_idx, rows))
-            return _quantized_layers.experts(options, activation_format, *arguments)
-        routing = (None if b2 is None else ids, cu_seqlens, a_idx, rows)
-        return _experts(options, x, w1, b1, w2, b2, weights.contiguous(), *routing)
-
-    tokens = (as_rows(x), as_rows(topk_ids), as_rows(topk_weights))
-    # `explain` sends nothing, and shows what a rank does with the tokens that it receives.
-    if group is None or (not is_compiling() and recording.get() is not None):
-        return unflatten_like(run(*tokens), x)
-    from ._expert_parallel import run_across  # it imports the compiler, which is slow
-
-    return unflatten_like(run_across(group, run, *tokens, (w1, b1, w2, b2), options.backend), x)
+    options = LayerOptions(activation, gate_interleave, forced_backend(backend), activation_format)
+    call = to_call("moe", options, LayerInputs(x, topk_weights, topk_ids, w1, b1, w2, b2))
+    if group is None and isinstance(x, Tensor) and x.ndim == 2:
+        return _moe(*call)
+    _check_tokens(call[1])
+    return over_rows(partial(_run, call, group), call[1].x, topk_ids, topk_weights)
 
 
-def _forward(
-    options: Options,
-    keep: bool,
-    x: Tensor,
-    w1: Tensor,
-    b1: Tensor | None,
-    w2: Tensor,
-    b2: Tensor | None,
-    weights: Tensor,
-    ids: Tensor | None,
-    cu_seqlens: Tensor,
-    a_idx: Tensor,
-    rows: Tensor,
-) -> tuple[Tensor, Tensor | None]:
-    count, backend = a_idx.shape[0], options.backend
-    preact, hidden = gemm_act(
-        row_major(x),
-        w1.mT,
-        options.activation,
-        bias=b1,
-        gate_interleave=options.gate_interleave,
-        store_preact=keep,
-        preact_out=x.new_empty(count, w1.shape[1]) if keep else None,
-        postact_out=x.new_empty(count, w2.shape[2]),
-        cu_seqlens_m=cu_seqlens,
-        a_idx=a_idx,
-        backend=backend,
-    )
-    y = x.new_empty(count, x.shape[1])
-    gemm(hidden, w2.mT, bias=b2, out=y, cu_seqlens_m=cu_seqlens, backend=backend)
-    del hidden
-    return row_kernels(x.device, backend).combine(y, rows, weights), preact
+def _run(call: tuple[Any, ...], group: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    options, inputs, *histories = call
+
+    def run(x: Tensor, ids: Tensor, weights: Tensor, sorted_rows: int | None = None) -> Tensor:
+        local = inputs._replace(x=x, topk_ids=ids, topk_weights=weights)
+        return _moe(options._replace(sorted_rows=sorted_rows), local, *histories)
+
+    # Fake tensors cannot be sent. `explain` shows what a rank does with those that it receives.
+    if group is None or (not is_compiling() and active_fake_mode()):
+        return run(x, ids, weights)
+    from hybrid._autograd.expert_parallel import run_across  # it imports the slow compiler
+
+    _check(options, inputs._replace(x=x, topk_ids=ids, topk_weights=weights))
+    parameters = (inputs.w1, inputs.b1, inputs.w2, inputs.b2)
+    return run_across(group, run, x, ids, weights, parameters, options.backend)
 
 
-def _backward(
-    options: Options, needs: Sequence[bool], grad: Tensor, preact: Tensor, *tensors: Tensor
-) -> tuple[Tensor | None, ...]:
-    x, w1, b1, w2, b2, weights, ids, cu_seqlens, a_idx, rows = tensors
-    need_x, need_w1, need_b1, need_w2, need_b2, need_weights = needs[:6]
-    dx = dw1 = db1 = dw2 = db2 = dweights = None
-    count, backend = a_idx.shape[0], options.backend
-    kernels = row_kernels(grad.device, backend)
-    by_depth: dict[str, Any] = {"cu_seqlens_k": cu_seqlens, "a_idx": a_idx, "backend": backend}
-
-    # A row's output is scale * (act(preact) @ w2.T + b2). With the scale moved onto the activation,
-    # the GEMMs gather `grad` as it is, and the scale's gradient needs no expert's output.
-    grad = row_major(grad)
-    scale = kernels.sort_weights(weights, rows, count)
-    factored = grad.dtype is torch.float16
-    row_scale, alpha, row_alpha = _factored(scale, cu_seqlens) if factored else (scale, 1.0, 1.0)
-    hidden: Any = None
-    if need_x or need_w1 or need_b1 or need_weights:
-        dpreact, hidden, dscale = gemm_dact(
-            grad,
-            w2,
-            preact,
-            alpha=alpha,
-            row_scale=row_scale,
-            dpreact_out=torch.empty_like(preact),
-            postact_out=grad.new_empty(count, w2.shape[2]),
-            cu_seqlens_m=cu_seqlens,
-            a_idx=a_idx,
-            **options._asdict(),
-        )
-    elif need_w2:
-        hidden = activate(preact, **options._asdict()).mul_(row_scale[:, None])
-    if need_w2:
-        dw2 = weight_gradient(grad.T, hidden, torch.empty_like(w2), alpha=alpha, **by_depth)
-    del hidden
-    if need_b2:
-        db2 = torch.empty_like(b2).copy_(kernels.group_sums(grad, cu_seqlens, a_idx, scale))
-    if need_weights:
-        assert dscale is not None
-        if factored:
-            dscale /= row_alpha
-        if b2 is None:
-            dweights = kernels.unsort(dscale, rows, weights.dtype)
-        else:
-            dweights = kernels.unsort(dscale, rows, torch.float32)
-            dweights = dweights.add_(kernels.bias_dots(grad, b2, ids)).to(weights.dtype)
-    if need_b1:
-        db1 = torch.empty_like(b1).copy_(kernels.group_sums(dpreact, cu_seqlens, None, None))
-    if need_x:  # before dw1 exists, since this has the larger temporary
-        dx = grad.new_empty(count, grad.shape[1])
-        gemm(dpreact, w1, out=dx, cu_seqlens_m=cu_seqlens, backend=backend)
-        dx = kernels.combine(dx, rows, None)
-    if need_w1:
-        dw1 = torch.empty_like(w1)
-        weight_gradient(row_major(x).T, dpreact, dw1.mT, **by_depth)
-    return dx, dw1, db1, dw2, db2, dweights, None, None, None, None
+def _check_tokens(t: LayerInputs) -> None:
+    check_tensor("x", t.x, FLOATS)
+    if t.x.ndim:  # else `over_rows` refuses it
+        check_tensor("topk_ids", t.topk_ids, INDICES, t.x.device, t.x.ndim)
+        check_shape("topk_ids", t.topk_ids, (*t.x.shape[:-1], t.topk_ids.shape[-1]))
+        check_tensor("topk_weights", t.topk_weights, FLOATS, t.x.device)
+        check_shape("topk_weights", t.topk_weights, t.topk_ids.shape)
 
 
-def _factored(scale: Tensor, cu_seqlens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`scale` as a factor for each row and one for each expert, and the latter for each row.
-
-    An activation times a small weight can underflow in fp16, and a loss scale does not reach it. So
-    each expert's largest weight is taken out, to be applied in fp32.
-    """
-    rows = torch.arange(len(scale), dtype=cu_seqlens.dtype, device=scale.device)
-    experts = torch.bucketize(rows, cu_seqlens[1:], right=True)  # one more holds the unused rows
-    largest = scale.new_zeros(len(cu_seqlens)).scatter_reduce_(0, experts, scale.abs(), "amax")
-    largest = largest.nan_to_num_(1.0).clamp_(2**-40, 1.0)
-    by_row = largest[experts]
-    return scale / by_row, largest[:-1], by_row
+def _check(options: LayerOptions, inputs: LayerInputs) -> None:
+    _check_tokens(inputs)
+    check_choices(inputs.topk_ids)
+    width = check_first_projection("moe", options, inputs, experts=(None,))
+    if (experts := inputs.w1.shape[0]) == 0:
+        raise ValueError(f"w1 has shape {tuple(inputs.w1.shape)}; expected at least one expert")
+    check_projection("moe", options, inputs, 2, (experts, inputs.x.shape[1], width))
 
 
-def _shapes(
-    options: Options, x: Tensor, w1: Tensor, *rest: Tensor
-) -> tuple[Sequence[int], Sequence[int]]:
-    *_, a_idx, _rows = rest
-    return x.shape, (a_idx.shape[0], w1.shape[1])
+def _results(options: LayerOptions, t: LayerInputs) -> list[Any]:
+    rows = t.topk_ids.numel() if options.sorted_rows is None else options.sorted_rows
+    experts, n, _ = t.w1.shape
+    routing = (t.topk_ids.shape, (experts + 1,), (table_size(experts),), (rows,))
+    values = (t.x.shape, (rows, n))
+    return [(shape, t.x.dtype) for shape in values] + [(shape, torch.int32) for shape in routing]
 
 
-_experts = differentiable("moe", _forward, _backward, _shapes)
+_moe = differentiable(Layer("moe", _check, _results, plan_moe, plan_moe_backward))

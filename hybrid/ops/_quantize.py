@@ -1,13 +1,13 @@
 """`quantize`."""
 
-import torch
 from torch import Tensor
 
-from ..dispatch import light_backend, quantizer
-from ..formats import FORMATS, check_blocks, check_format
-from ..quantized import QuantizedTensor, assemble, blocks_run_down, history_of
-from ._checks import FLOATS, check_tensor
-from ._modes import on_device, traced
+from hybrid._autograd import light
+from hybrid._core.checks import check_tensor
+from hybrid._core.formats import check_blocks, check_format
+from hybrid._core.operands import FLOATS
+from hybrid._plan.dispatch import light_backend
+from hybrid.quantized import QuantizedTensor, assemble, blocks_run_down, history_of
 
 
 def quantize(
@@ -39,29 +39,6 @@ def quantize(
     name = light_backend(x.device, backend)
     if (history := history_of("ops.quantize", x)) is not None:
         x = x.detach()
-    run = _registered if traced(x) else _quantize
-    parts = run(x.mT if transposed else x, format, scale_rounding == "up", name)
+    parts = light.quantize(x.mT if transposed else x, format, scale_rounding == "up", name)
     global_scale = parts[2] if spec.two_level else None
     return assemble(parts[0], parts[1], global_scale, format, transposed, history)
-
-
-def empty_parts(x: Tensor, format: str) -> list[Tensor]:
-    """Raw data, scales and, if the format has one, global scale for a matrix like x, K last."""
-    spec = FORMATS[format]
-    *batch, rows, k = x.shape
-    parts = [
-        x.new_empty((*batch, rows, k // spec.element.per_byte), dtype=spec.element.raw),
-        x.new_empty((*batch, *spec.scale_shape(rows, k)), dtype=spec.scale.raw),
-    ]
-    return [*parts, x.new_empty(batch, dtype=torch.float32)] if spec.two_level else parts
-
-
-def _quantize(x: Tensor, format: str, round_up: bool, backend: str) -> list[Tensor]:
-    parts = empty_parts(x, format)
-    with on_device(x.device):
-        quantizer(backend).quantize(x.resolve_neg(), FORMATS[format], round_up, *parts)
-    return parts
-
-
-_registered = torch.library.custom_op("hybrid::quantize", _quantize, mutates_args=())
-_registered.register_fake(lambda x, format, round_up, backend: empty_parts(x, format))

@@ -13,7 +13,7 @@ import torch
 from interface import describe
 
 from hybrid import GemmConfig, QuantizedTensor, ops
-from tests.quant import reference
+from tests.ops.quantize import reference
 
 CONFIG = {
     "tile_m": 128,

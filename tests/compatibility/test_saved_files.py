@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hybrid import GemmConfig, QuantizedTensor, ops
-from tests.quant.reference import raw
+from tests.ops.quantize.reference import raw
 
 FOLDER = Path(__file__).with_name("released")
 VALUES = torch.load(FOLDER / "values.pt")

@@ -6,7 +6,9 @@ from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
-from hybrid.backends import cute_plan, cute_sm100
+from hybrid._backends import cute
+from hybrid._backends.cute import launch
+from hybrid._core.architectures import ARCHITECTURES
 from hybrid.cute_kernels import cache as kernel_cache
 from hybrid.cute_kernels.launch import compile_kernel
 
@@ -41,8 +43,11 @@ def emulating(plant=None):
         with _compiler:
             return _load(variant, plant)
 
+    def target(backend, device, real=cute.target):
+        return ARCHITECTURES[ARCH] if backend == "cute_sm100" else real(backend, device)
+
     with (
-        mock.patch.dict(cute_sm100._ARCHES, {(9, 0): ARCH}),
-        mock.patch.object(cute_plan, "load_kernel", load_kernel),
+        mock.patch.object(cute, "target", target),
+        mock.patch.object(launch, "load_kernel", load_kernel),
     ):
         yield

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from ..conftest import HOPPER
+from tests.conftest import HOPPER
 
 
 def pytest_runtest_setup(item):

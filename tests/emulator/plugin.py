@@ -11,7 +11,7 @@ HANG_SECONDS = 120  # a deadlock on an mbarrier ends much sooner, in the emulato
 
 
 def pytest_configure(config):
-    from ..conftest import HOPPER
+    from tests.conftest import HOPPER
 
     if not HOPPER:
         raise pytest.UsageError("the emulator needs a Hopper GPU")
@@ -19,8 +19,11 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_generate_tests(metafunc):
-    # tests/quant has a fixture of that name for the light backends.
-    if "backend" in metafunc.fixturenames and "tests/quant/" not in metafunc.definition.nodeid:
+    # tests/ops/quantize has a fixture of that name for the light backends.
+    if (
+        "backend" in metafunc.fixturenames
+        and "tests/ops/quantize/" not in metafunc.definition.nodeid
+    ):
         metafunc.definition.add_marker(pytest.mark.parametrize("backend", [BACKEND], indirect=True))
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..reference import spans
+from tests.reference import spans
 
 _DTYPES = {
     "BFloat16": torch.bfloat16,

@@ -9,16 +9,18 @@ import torch
 
 import hybrid
 from hybrid import ops
-from hybrid._rehearsal import TARGETS, kernels
+from hybrid._cli.dry_run import kernels
+from hybrid._core.architectures import ARCHITECTURES
+from hybrid._plan import cache
 from hybrid.cute_kernels.launch import convert
 from hybrid.cute_kernels.operands import Operands, Strides
 from hybrid.cute_kernels.params import Fixed
-from hybrid.ops import _execute
+from tests.backends.cute.families import FAMILIES
+from tests.backends.cute.sm100_families import QUANTIZED
+from tests.helpers import cumulative, factors, indices, randn
+from tests.ops.quantized_gemm.cases import check, poison_rows, rows_of, weights
+from tests.spies import empty_plan_cache
 
-from ..cute.families import FAMILIES
-from ..cute.sm100_families import QUANTIZED
-from ..helpers import cumulative, factors, indices, randn
-from ..quant_gemm.cases import check, poison_rows, rows_of, weights
 from . import backend, faults, hopper
 from .host import dry_launch
 
@@ -33,7 +35,11 @@ formats = pytest.mark.parametrize("format", ["mxfp8", "mxfp4", "nvfp4"])
 
 def emulated(*args, plant=None, **kwargs):
     """A checked call, on launch plans of its own so that a planted fault stays here."""
-    with mock.patch.object(_execute, "_plans", {}), backend.emulating(plant), hopper.checked():
+    with (
+        mock.patch.object(cache, "entry", empty_plan_cache()),
+        backend.emulating(plant),
+        hopper.checked(),
+    ):
         check(*args, **kwargs, **FEW_SMS)
 
 
@@ -89,7 +95,7 @@ def test_a_planted_fault_fails_the_op_test(fault):
 def test_our_host_code_loads_the_hopper_cubin(family, ctas, tmp_path):
     call = partial((FAMILIES | QUANTIZED)[family], 512, 8)
     variant = next(
-        v for v in kernels(call, TARGETS["sm_100a"], any_size=True) if v.mma_ctas == ctas
+        v for v in kernels(call, ARCHITECTURES["sm_100a"], any_size=True) if v.mma_ctas == ctas
     )
     kernel = backend.kernel(variant)
     code, _ = kernel.for_hopper()
@@ -103,7 +109,7 @@ def test_our_host_code_loads_the_hopper_cubin(family, ctas, tmp_path):
 @pytest.mark.offline
 def test_one_fixed_argument_serves_any_row_count(tmp_path):
     call = partial(FAMILIES["grouped"], 512, 8)
-    variants = kernels(call, TARGETS["sm_100a"], any_size=True)
+    variants = kernels(call, ARCHITECTURES["sm_100a"], any_size=True)
     variant = next(v for v in variants if (v.mma_ctas, v.tile_n) == (2, 128))
     kernel, n, k, groups = backend.kernel(variant), 384, 64, 5
     a, b, out = Strides(0, 2 * k, 2), Strides(2 * n * k, 2, 2 * k), Strides(0, 2 * n, 2)

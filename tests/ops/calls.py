@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from hybrid import ops
-
-from .. import helpers, reference
-from ..helpers import DEVICE, GPU, HALF, cumulative, factors, indices, poisoned, randn
+from tests import helpers, reference
+from tests.helpers import DEVICE, GPU, HALF, cumulative, factors, indices, poisoned, randn
 
 # No size is a multiple of a tile. On a GPU there are more tiles than SMs, and more K blocks than
 # stages; without one, Triton's interpreter sets the scale.
@@ -183,7 +182,9 @@ class Case:
             batch = (BATCH,) if self.grouping == "batch" else ()
             a, b, outside = make_a(*batch, m, k), make_b(*batch, k, n), none_outside(*batch, m)
         if self.has("group_order"):
-            kwargs["group_order"] = torch.randperm(len(b), device=DEVICE).to(index_dtype)
+            kwargs["group_order"] = torch.randperm(
+                len(self.lengths) if self.lengths else len(b), device=DEVICE
+            ).to(index_dtype)
         return a, b, kwargs, outside
 
     def _per_group(self, groups, n):

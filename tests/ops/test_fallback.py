@@ -8,8 +8,8 @@ import torch
 
 import hybrid
 from hybrid import ops
+from tests.helpers import DEVICE, GPU, HALF, check, cumulative, operands, poisoned, randn
 
-from ..helpers import DEVICE, GPU, HALF, check, cumulative, operands, poisoned, randn
 from .calls import DENSE, FAMILIES, MASKED, VARLEN, WGRAD, Case, cases
 
 F32 = torch.float32

@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from ..helpers import GPU, assert_same_bits
+from tests.helpers import GPU, assert_same_bits
+
 from .calls import ACT, DACT, Case, cases
 
 F16, F32 = torch.float16, torch.float32

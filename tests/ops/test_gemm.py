@@ -8,8 +8,18 @@ import torch
 
 import hybrid
 from hybrid import ops
+from tests.helpers import (
+    DEVICE,
+    GPU,
+    HALF,
+    assert_same_bits,
+    check,
+    factors,
+    operands,
+    poisoned,
+    randn,
+)
 
-from ..helpers import DEVICE, GPU, HALF, assert_same_bits, check, factors, operands, poisoned, randn
 from .calls import BATCH, DENSE, Case, K, M, N, cases
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32

@@ -6,7 +6,8 @@ import random
 import pytest
 import torch
 
-from ..helpers import GPU, Guard, assert_same_bits, indices
+from tests.helpers import GPU, Guard, assert_same_bits, indices
+
 from .calls import GATHER_ACT, GATHER_WGRAD, GROUPED, MASKED, VARLEN, WGRAD, Case, cases
 
 F16, F32 = torch.float16, torch.float32
@@ -25,10 +26,10 @@ ROWS, MASK = "cu_seqlens_m", "masked_m"
     Case("gemm_dact", ROWS, "row_scale amax per_group group_order", "swiglu", 32),
     Case("gemm_dact", ROWS, "a_idx row_scale int64", "swiglu_oai", 1),
     Case("gemm_dact", ROWS, "amax out", "silu", majors="rrrr"),
-    WGRAD.but(words="int64", dtype=F16),
+    WGRAD.but(words="int64 group_order per_group", dtype=F16),
     WGRAD.but(words="in_place per_group", out_dtype=F32),
     WGRAD.but(words="a_idx int64", majors="crcr"),
-    WGRAD.but(words="a_idx in_place biases", majors="crcc", out_dtype=F32),
+    WGRAD.but(words="a_idx in_place biases group_order", majors="crcc", out_dtype=F32),
     Case("gemm", MASK, "c biases per_group int64", majors="crrr"),
     Case("gemm_act", MASK, "row_scale amax bias", "swiglu"),
     Case("gemm_act", MASK, "no_preact out", "relu_sq", dtype=F16, majors="rrrr"),

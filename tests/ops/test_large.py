@@ -8,9 +8,8 @@ from filelock import FileLock
 
 import hybrid
 from hybrid import ops
-
-from .. import reference
-from ..helpers import DEVICE, HALF, assert_same_bits, indices
+from tests import reference
+from tests.helpers import DEVICE, HALF, assert_same_bits, indices
 
 pytestmark = pytest.mark.gpu
 

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from hybrid import ops
-from hybrid.ops import _light
-
-from .. import reference
-from ..helpers import DEVICE, GPU, HALF, assert_same_bits, randn
+from hybrid._backends import adapter
+from tests import reference
+from tests.helpers import DEVICE, GPU, HALF, assert_same_bits, randn
 
 ROWS, WIDTH = (333, 1088) if GPU else (9, 192)
 
@@ -20,9 +19,10 @@ def run(request):
     """Calls a light op by name on one backend, and asserts that this backend got the call."""
 
     def call(name, *args, **kwargs):
-        with mock.patch.object(_light, "_function", wraps=_light._function) as spy:
+        backend = adapter(request.param)
+        with mock.patch.object(backend, name, wraps=getattr(backend, name)) as spy:
             result = getattr(ops, name)(*args, **kwargs, backend=request.param)
-        spy.assert_called_once_with(request.param, name)
+        spy.assert_called_once()
         return result
 
     return call

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from examples import muon
-
-from .. import reference
-from ..helpers import GPU
+from tests import reference
+from tests.helpers import GPU
 
 
 def by_svd(gradient):

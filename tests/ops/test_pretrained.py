@@ -7,9 +7,8 @@ import torch
 
 import hybrid
 from hybrid import ops
-
-from .. import reference
-from ..helpers import DEVICE, HALF
+from tests import reference
+from tests.helpers import DEVICE, HALF
 
 pytestmark = pytest.mark.network
 

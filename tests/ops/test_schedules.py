@@ -8,8 +8,8 @@ import torch
 
 import hybrid
 from hybrid import ops
+from tests.helpers import GPU, assert_same_bits, bits, check, indices, randn
 
-from ..helpers import GPU, assert_same_bits, bits, check, indices, randn
 from .calls import ACT, DACT, DENSE, FAMILIES, GATHER_ACT, GROUPED, MASKED, VARLEN, WGRAD, cases
 
 STATIC, DYNAMIC = hybrid.GemmConfig(dynamic=False), hybrid.GemmConfig(dynamic=True)

@@ -5,7 +5,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ..helpers import DEVICE, GPU, assert_same_bits
+from tests.helpers import DEVICE, GPU, assert_same_bits
+
 from .calls import MASKED, Case, cases
 
 SPINS = 2**22  # a few seconds

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from hybrid import ops
+from tests.helpers import GPU, HALF, assert_same_bits, check, factors, poisoned, randn
 
-from ..helpers import GPU, HALF, assert_same_bits, check, factors, poisoned, randn
 from .calls import BATCH, K
 
 SIZE = 2440 if GPU else 136

@@ -12,10 +12,10 @@ import triton.language as tl
 from ..dependent import let_next_start, wait_for_previous
 from ..descriptor import load_box
 from ..layout import Layout, Rows, load_tile, store_tile, vector_pointers
-from .epilogue import Terms, epilogue
-from .load import Factors, load_a, load_b, open_b, rows_of_a
+from .epilogue import EpilogueArgs, epilogue
+from .load import MainloopArgs, load_a, load_b, open_b, rows_of_a
 from .quantized import apply_global_scales, open_any_a, open_quantized, quantized_step
-from .tiles import Tile, Tiling, accumulator_columns, count_tiles, locate, signal_if_last
+from .tiles import Tiling, WorkTile, accumulator_columns, count_tiles, locate, signal_if_last
 
 _PARTIALS_IN_FLIGHT = tl.constexpr(8192)  # elements, which is 64 registers in each of 128 threads
 
@@ -27,8 +27,8 @@ def _zeros(ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _mainloop(
-    factors: Factors,
-    layouts: Factors,
+    mainloop_args: MainloopArgs,
+    layouts: MainloopArgs,
     rows: Rows,
     columns: tl.tuple,
     k_begin: tl.tensor,
@@ -36,29 +36,31 @@ def _mainloop(
     V: tl.constexpr,
 ) -> tl.tensor:
     B: tl.constexpr = V.b
-    a = open_any_a(factors, layouts, rows_of_a(factors, layouts, rows, V), V)
+    a = open_any_a(mainloop_args, layouts, rows_of_a(mainloop_args, layouts, rows, V), V)
     if B is None:
-        b = open_b(factors, layouts, rows.group, columns[0], columns[1], V)
+        b = open_b(mainloop_args, layouts, rows.group, columns[0], columns[1], V)
     else:
         b_rows = Rows(rows.group, columns[0], columns[1])
-        b = open_quantized(factors.b, factors.b_scales, layouts.b, layouts.b_scales, b_rows, B, V)
+        b = open_quantized(
+            mainloop_args.b, mainloop_args.b_scales, layouts.b, layouts.b_scales, b_rows, B, V
+        )
 
     acc = _zeros(V.tile_n, V.tile_m) if V.swapped else _zeros(V.tile_m, V.tile_n)
     for k in range(k_begin, k_end, V.tile_k):
         if B is None:
-            a_tile = load_a(a, factors, layouts, k, k_end, V)
+            a_tile = load_a(a, mainloop_args, layouts, k, k_end, V)
             b_tile = load_b(b, layouts.b, k, k_end, V)
             acc = tl.dot(a_tile, b_tile, acc, input_precision="tf32" if V.tf32 else "ieee")
         else:
-            acc = quantized_step(acc, a, b, factors, layouts, k, V)
-    return apply_global_scales(acc.T if V.swapped else acc, factors, layouts, rows.group)
+            acc = quantized_step(acc, a, b, mainloop_args, layouts, k, V)
+    return apply_global_scales(acc.T if V.swapped else acc, mainloop_args, layouts, rows.group)
 
 
 @triton.jit
 def _tma_mainloop(
     a: tl.tensor_descriptor,
     b: tl.tensor_descriptor,
-    tile: Tile,
+    tile: WorkTile,
     k_begin: tl.tensor,
     k_end: tl.tensor,
     V: tl.constexpr,
@@ -73,10 +75,10 @@ def _tma_mainloop(
 
 
 @triton.jit
-def _slice_of_k(tile: Tile, split: tl.tensor, splits: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    depth = tl.cdiv(tl.cdiv(tile.k_end - tile.k_begin, V.tile_k), splits) * V.tile_k
-    begin = tile.k_begin + split * depth
-    return begin, tl.minimum(begin + depth, tile.k_end)
+def _slice_of_k(tile: WorkTile, split: tl.tensor, splits: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    slice_k = tl.cdiv(tl.cdiv(tile.k_end - tile.k_begin, V.tile_k), splits) * V.tile_k
+    begin = tile.k_begin + split * slice_k
+    return begin, tl.minimum(begin + slice_k, tile.k_end)
 
 
 @triton.jit
@@ -102,15 +104,15 @@ def _sum_partials(
 
 @triton.jit
 def gemm_kernel(
-    factors: Factors,
-    terms: Terms,
+    mainloop_args: MainloopArgs,
+    epilogue_args: EpilogueArgs,
     table: tl.tensor,
     partials: tl.tensor,
     a_descriptor: tl.tensor_descriptor,
     b_descriptor: tl.tensor_descriptor,
     out_descriptor: tl.tensor_descriptor,
-    factor_layouts: Factors,
-    term_layouts: Terms,
+    mainloop_layouts: MainloopArgs,
+    epilogue_layouts: EpilogueArgs,
     partial_layout: Layout,
     split_stride: tl.tensor,
     tiling: Tiling,
@@ -145,13 +147,25 @@ def gemm_kernel(
         elif a_descriptor is not None:
             acc = _tma_mainloop(a_descriptor, b_descriptor, tile, k_begin, k_end, V)
         else:
-            acc = _mainloop(factors, factor_layouts, rows, (cols, live), k_begin, k_end, V)
+            acc = _mainloop(mainloop_args, mainloop_layouts, rows, (cols, live), k_begin, k_end, V)
 
         if not V.finishes:
             partial = partials + split.to(tl.int64) * split_stride
             store_tile(partial, partial_layout, rows, cols, live, acc)
         else:
-            epilogue(acc, terms, term_layouts, out_descriptor, tile, rows, tiling, V, ACTIVATION)
-            if term_layouts.signals is not None:
-                signal = vector_pointers(terms.signals, term_layouts.signals, 0, tile.group)
+            epilogue(
+                acc,
+                epilogue_args,
+                epilogue_layouts,
+                out_descriptor,
+                tile,
+                rows,
+                tiling,
+                V,
+                ACTIVATION,
+            )
+            if epilogue_layouts.signals is not None:
+                signal = vector_pointers(
+                    epilogue_args.signals, epilogue_layouts.signals, tile.group, 0
+                )
                 signal_if_last(signal, table, tile, tiling)

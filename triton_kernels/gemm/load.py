@@ -1,6 +1,6 @@
 """Operand loads: all that the mainloop knows of how plain `a` and `b` are stored.
 
-An operand is opened once per tile, which gives a `Cursor`, and then loaded once per step of K.
+An operand is opened once per tile, which gives `TilePointers`, and then loaded once per K step.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import triton.language as tl
 from ..layout import Layout, Rows, Strides, tile_pointers, vector_pointers
 
 
-class Factors(NamedTuple):
+class MainloopArgs(NamedTuple):
     """The tensors that the mainloop reads, or else their layouts.
 
     Triton 3.6 forgets a layout's constants if the tuple has a bare integer, or if its last None
@@ -27,7 +27,7 @@ class Factors(NamedTuple):
     b_global: Any = None
 
 
-class Cursor(NamedTuple):
+class TilePointers(NamedTuple):
     """The addresses of an operand's tile at K = 0, and which of its rows or columns exist."""
 
     pointers: Any
@@ -52,62 +52,62 @@ def round_to_tf32(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def rows_of_a(factors: Factors, layouts: Factors, rows: Rows, V: tl.constexpr) -> Rows:
+def rows_of_a(args: MainloopArgs, layouts: MainloopArgs, rows: Rows, V: tl.constexpr) -> Rows:
     """The rows of `a` that some rows of the result are made from."""
     index, live = rows.index, rows.live
-    if factors.a_idx is not None and V.ragged_m:
-        index, live = _gather(factors.a_idx, layouts.a_idx, index, live, layouts.a.rows)
+    if args.a_idx is not None and V.ragged_m:
+        index, live = _gather(args.a_idx, layouts.a_idx, index, live, layouts.a.rows)
     return Rows(rows.group, index, live)
 
 
 @triton.jit
-def open_a(factors: Factors, layouts: Factors, rows: Rows, V: tl.constexpr) -> Cursor:
-    depth = tl.arange(0, V.tile_k)
-    if factors.a_idx is not None and V.ragged_k:
-        depth = tl.zeros_like(depth)  # `load_a` adds the gathered columns
-    return Cursor(tile_pointers(factors.a, layouts.a, rows.group, rows.index, depth), rows.live)
+def open_a(args: MainloopArgs, layouts: MainloopArgs, rows: Rows, V: tl.constexpr) -> TilePointers:
+    ks = tl.arange(0, V.tile_k)
+    if args.a_idx is not None and V.ragged_k:
+        ks = tl.zeros_like(ks)  # `load_a` adds the gathered columns
+    return TilePointers(tile_pointers(args.a, layouts.a, rows.group, rows.index, ks), rows.live)
 
 
 @triton.jit
 def open_b(
-    factors: Factors,
-    layouts: Factors,
+    args: MainloopArgs,
+    layouts: MainloopArgs,
     group: tl.tensor,
     cols: tl.tensor,
     live: tl.tensor,
     V: tl.constexpr,
-) -> Cursor:
-    return Cursor(tile_pointers(factors.b, layouts.b, group, tl.arange(0, V.tile_k), cols), live)
+) -> TilePointers:
+    return TilePointers(tile_pointers(args.b, layouts.b, group, tl.arange(0, V.tile_k), cols), live)
 
 
 @triton.jit
 def load_a(
-    cursor: Cursor,
-    factors: Factors,
-    layouts: Factors,
+    start: TilePointers,
+    args: MainloopArgs,
+    layouts: MainloopArgs,
     k: tl.tensor,
     k_end: tl.tensor,
     V: tl.constexpr,
 ) -> tl.tensor:
     """The (tile_m, tile_k) tile that starts at `k`, with zeros outside the operand."""
-    depth = k + tl.arange(0, V.tile_k)
+    ks = k + tl.arange(0, V.tile_k)
     # The layout's own extent is the one that is known to be a multiple of the vector width.
-    live = depth < (k_end if V.ragged_k else layouts.a.cols)
-    if factors.a_idx is not None and V.ragged_k:
-        source, live = _gather(factors.a_idx, layouts.a_idx, depth, live, layouts.a.cols)
+    live = ks < (k_end if V.ragged_k else layouts.a.cols)
+    if args.a_idx is not None and V.ragged_k:
+        source, live = _gather(args.a_idx, layouts.a_idx, ks, live, layouts.a.cols)
         offset = source.to(tl.int64)[None, :] * layouts.a.col_stride
     else:
         offset = tl.cast(k, tl.int64) * layouts.a.col_stride
-    mask = cursor.live[:, None] & live[None, :]
-    return round_to_tf32(tl.load(cursor.pointers + offset, mask, other=0.0), V)
+    mask = start.live[:, None] & live[None, :]
+    return round_to_tf32(tl.load(start.pointers + offset, mask, other=0.0), V)
 
 
 @triton.jit
 def load_b(
-    cursor: Cursor, layout: Layout, k: tl.tensor, k_end: tl.tensor, V: tl.constexpr
+    start: TilePointers, layout: Layout, k: tl.tensor, k_end: tl.tensor, V: tl.constexpr
 ) -> tl.tensor:
     """The (tile_k, tile_n) tile that starts at `k`, with zeros outside the operand."""
     live = k + tl.arange(0, V.tile_k) < (k_end if V.ragged_k else layout.rows)
     offset = tl.cast(k, tl.int64) * layout.row_stride
-    mask = live[:, None] & cursor.live[None, :]
-    return round_to_tf32(tl.load(cursor.pointers + offset, mask, other=0.0), V)
+    mask = live[:, None] & start.live[None, :]
+    return round_to_tf32(tl.load(start.pointers + offset, mask, other=0.0), V)

@@ -14,7 +14,7 @@ from ..interpreter import INTERPRETED
 from ..layout import Layout, Rows, store_tile, tile_pointers, vector_pointers
 from ..quant.codec import decode, decode_scales, widen
 from .e2m1 import decode_words, reorder
-from .load import Factors, load_a, open_a, round_to_tf32
+from .load import MainloopArgs, load_a, open_a, round_to_tf32
 
 
 class Source(NamedTuple):
@@ -105,12 +105,12 @@ def _decode(elements: tl.tensor, scales: tl.tensor, C: tl.constexpr, V: tl.const
 
 @triton.jit
 def _load_a(
-    a: tl.tuple, factors: Factors, layouts: Factors, k: tl.tensor, V: tl.constexpr
+    a: tl.tuple, args: MainloopArgs, layouts: MainloopArgs, k: tl.tensor, V: tl.constexpr
 ) -> tl.tuple:
     """a's tile as the MMA takes it, and its raw scales if it has any."""
     A: tl.constexpr = V.a
     if A is None:
-        tile, scales = _as_operand(load_a(a, factors, layouts, k, k, V), V), 1.0
+        tile, scales = _as_operand(load_a(a, args, layouts, k, k, V), V), 1.0
     else:
         elements, scales = _load(a, layouts.a, layouts.a_scales, k, A, V)
         tile = _decode(elements, scales, A, V)
@@ -120,21 +120,21 @@ def _load_a(
 
 
 @triton.jit
-def open_any_a(factors: Factors, layouts: Factors, rows: Rows, V: tl.constexpr) -> tl.tuple:
+def open_any_a(args: MainloopArgs, layouts: MainloopArgs, rows: Rows, V: tl.constexpr) -> tl.tuple:
     A: tl.constexpr = V.a
     if A is None:
-        a = open_a(factors, layouts, rows, V)
+        a = open_a(args, layouts, rows, V)
     else:
-        a = open_quantized(factors.a, factors.a_scales, layouts.a, layouts.a_scales, rows, A, V)
+        a = open_quantized(args.a, args.a_scales, layouts.a, layouts.a_scales, rows, A, V)
     return a
 
 
 @triton.jit
 def prepare_kernel(
-    factors: Factors,
+    args: MainloopArgs,
     out: tl.tensor,
     masked_m: tl.tensor,
-    layouts: Factors,
+    layouts: MainloopArgs,
     out_layout: Layout,
     masked_stride: tl.tensor,
     V: tl.constexpr,
@@ -147,7 +147,7 @@ def prepare_kernel(
     if masked_m is not None:
         live &= index < tl.load(masked_m + group.to(tl.int64) * masked_stride)
     rows = Rows(group, index, live)
-    values, _ = _load_a(open_any_a(factors, layouts, rows, V), factors, layouts, k, V)
+    values, _ = _load_a(open_any_a(args, layouts, rows, V), args, layouts, k, V)
     cols = k + tl.arange(0, V.tile_k)
     store_tile(out, out_layout, rows, cols, cols < out_layout.cols, values)
 
@@ -167,8 +167,8 @@ def quantized_step(
     acc: tl.tensor,
     a: tl.tuple,
     b: Source,
-    factors: Factors,
-    layouts: Factors,
+    args: MainloopArgs,
+    layouts: MainloopArgs,
     k: tl.tensor,
     V: tl.constexpr,
 ) -> tl.tensor:
@@ -179,7 +179,7 @@ def quantized_step(
     if V.mma == "scaled":
         acc = _block_scaled_dot(_load(a, layouts.a, layouts.a_scales, k, A, V), b_raw, acc, V)
     else:
-        a_tile, a_scales = _load_a(a, factors, layouts, k, V)
+        a_tile, a_scales = _load_a(a, args, layouts, k, V)
         b_tile = _decode(b_raw[0], b_raw[1], B, V)
         left, right = (b_tile, a_tile) if V.swapped else (a_tile, b_tile)
         precision: tl.constexpr = "tf32" if V.tf32 else "ieee"
@@ -195,10 +195,10 @@ def quantized_step(
 
 @triton.jit
 def apply_global_scales(
-    acc: tl.tensor, factors: Factors, layouts: Factors, group: tl.tensor
+    acc: tl.tensor, args: MainloopArgs, layouts: MainloopArgs, group: tl.tensor
 ) -> tl.tensor:
     if layouts.a_global is not None:
-        acc *= tl.load(vector_pointers(factors.a_global, layouts.a_global, group, 0))
+        acc *= tl.load(vector_pointers(args.a_global, layouts.a_global, group, 0))
     if layouts.b_global is not None:
-        acc *= tl.load(vector_pointers(factors.b_global, layouts.b_global, group, 0))
+        acc *= tl.load(vector_pointers(args.b_global, layouts.b_global, group, 0))
     return acc

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ..gates import preact_column
-from ..schedule import DONE, GROUP, LENGTH, START, TILE_END, entry
+from ..schedule import DONE, GROUP, LENGTH, START, entry, tile_end
 
 
 class Tiling(NamedTuple):
@@ -22,7 +22,7 @@ class Tiling(NamedTuple):
     sm_count: Any
 
 
-class Tile(NamedTuple):
+class WorkTile(NamedTuple):
     slot: Any
     group: Any
     group_tiles: Any
@@ -36,20 +36,22 @@ class Tile(NamedTuple):
 @triton.jit
 def count_tiles(table: tl.tensor, tiling: Tiling, V: tl.constexpr) -> tl.tensor:
     if V.ragged_m:
-        tiles_m = tl.load(entry(table, tiling.groups, TILE_END, tiling.groups - 1))
+        tiles_m = tile_end(table, tiling.groups, tiling.groups - 1, V.tile_m)
     else:
         tiles_m = tiling.groups * tiling.tiles_m
     return tiles_m * tiling.tiles_n
 
 
 @triton.jit
-def _find_slot(table: tl.tensor, groups: tl.tensor, row_tile: tl.tensor) -> tl.tensor:
+def _find_slot(
+    table: tl.tensor, groups: tl.tensor, row_tile: tl.tensor, V: tl.constexpr
+) -> tl.tensor:
     """The first slot whose tiles end after `row_tile`."""
     low = 0
     high = groups - 1
     while low < high:
         middle = (low + high) // 2
-        after = tl.load(entry(table, groups, TILE_END, middle)) > row_tile
+        after = tile_end(table, groups, middle, V.tile_m) > row_tile
         high = tl.where(after, middle, high)
         low = tl.where(after, low, middle + 1)
     return low
@@ -87,9 +89,12 @@ def _unfold(tile_m: tl.tensor, tile_n: tl.tensor, m: tl.tensor, V: tl.constexpr)
 
 
 @triton.jit
-def locate(index: tl.tensor, table: tl.tensor, tiling: Tiling, V: tl.constexpr) -> Tile:
+def locate(index: tl.tensor, table: tl.tensor, tiling: Tiling, V: tl.constexpr) -> WorkTile:
     row_tile = index // tiling.tiles_n
-    slot = _find_slot(table, tiling.groups, row_tile) if V.ragged_m else row_tile // tiling.tiles_m
+    if V.ragged_m:
+        slot = _find_slot(table, tiling.groups, row_tile, V)
+    else:
+        slot = row_tile // tiling.tiles_m
     group = slot
     if table is not None:
         group = tl.load(entry(table, tiling.groups, GROUP, slot))
@@ -99,7 +104,7 @@ def locate(index: tl.tensor, table: tl.tensor, tiling: Tiling, V: tl.constexpr) 
     if V.ragged_m:
         row, row_end = start, start + length
         tiles_m = tl.cdiv(length, V.tile_m)
-        tiles_before = tl.load(entry(table, tiling.groups, TILE_END, slot)) - tiles_m
+        tiles_before = tile_end(table, tiling.groups, slot, V.tile_m) - tiles_m
     else:
         row, row_end = 0, tiling.m
         tiles_m = tiling.tiles_m
@@ -113,11 +118,11 @@ def locate(index: tl.tensor, table: tl.tensor, tiling: Tiling, V: tl.constexpr) 
     if V.symmetric:
         tile_m, tile_n = _unfold(tile_m, tile_n, tiling.m, V)
     row += tile_m * V.tile_m
-    return Tile(slot, group, tiles_m * tiling.tiles_n, tile_n, row, row_end, k_begin, k_end)
+    return WorkTile(slot, group, tiles_m * tiling.tiles_n, tile_n, row, row_end, k_begin, k_end)
 
 
 @triton.jit
-def accumulator_columns(tile: Tile, tiling: Tiling, V: tl.constexpr) -> tl.tuple:
+def accumulator_columns(tile: WorkTile, tiling: Tiling, V: tl.constexpr) -> tl.tuple:
     """The column of ``a @ b`` in each column of the accumulator, and whether it exists.
 
     Unless they alternate, each subtile holds its gates on the left and their ups on the right.
@@ -137,7 +142,7 @@ def accumulator_columns(tile: Tile, tiling: Tiling, V: tl.constexpr) -> tl.tuple
 
 
 @triton.jit
-def signal_if_last(signal: tl.tensor, table: tl.tensor, tile: Tile, tiling: Tiling) -> None:
+def signal_if_last(signal: tl.tensor, table: tl.tensor, tile: WorkTile, tiling: Tiling) -> None:
     """Counts a finished tile, and raises the group's signal if that was its last."""
     tl.debug_barrier()  # every thread's stores, before the one thread's release
     done = tl.atomic_add(entry(table, tiling.groups, DONE, tile.slot), 1, sem="acq_rel")

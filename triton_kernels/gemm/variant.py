@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Coding:
+class OperandFormat:
     """How a quantized operand is stored. Encodings are named as in `quant.codec`."""
 
     element: str
@@ -31,8 +31,8 @@ class Variant:
     tf32: bool = False
     multiplies: bool = True  # or else it reads split-K partials
     finishes: bool = True  # or else it writes split-K partials
-    a: Coding | None = None
-    b: Coding | None = None
+    a: OperandFormat | None = None
+    b: OperandFormat | None = None
     # These three apply where a and b are loaded by TMA.
     a_column_major: bool = False
     b_column_major: bool = False

@@ -1,0 +1,165 @@
+"""Ties a layer's planned passes to autograd and to torch.library.
+
+Eager calls run the passes directly. Compiled code runs each as one opaque operator, so it launches
+the same kernels and keeps the same tensors.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hybrid._core.call import value_shape
+from hybrid._plan.dispatch import Decision
+from hybrid._plan.layers.dry_run import DryRun
+from hybrid._plan.layers.layer import (
+    PER_TOKEN,
+    Layer,
+    LayerInputs,
+    LayerOptions,
+    run_backward,
+    run_forward,
+)
+
+from .autocast import autocast_disabled
+from .library import define_op, options_schema, tensors_schema
+from .modes import first_order_only, needs_grad, refuse_backward, traced
+
+_CALL_SCHEMA = f"{options_schema(LayerOptions)}, {tensors_schema(LayerInputs._fields)}"
+_INPUTS = len(LayerInputs._fields)
+
+
+def _to_call(arguments: Sequence[Any]) -> tuple[LayerOptions, LayerInputs]:
+    return LayerOptions._make(arguments[:-_INPUTS]), LayerInputs._make(arguments[-_INPUTS:])
+
+
+def _flops(options: LayerOptions, inputs: LayerInputs, tokens: int) -> list[int]:
+    """Those of one product with w1, and with w2."""
+    rows = options.sorted_rows
+    if rows is None:
+        rows = tokens * (1 if inputs.topk_weights is None else inputs.topk_weights.shape[1])
+    weights = ((inputs.w1, options.w1_format), (inputs.w2, options.w2_format))
+    shapes = [(0, 0) if w is None else value_shape(w, format, -1) for w, format in weights]
+    return [2 * rows * shape[-2] * shape[-1] for shape in shapes]
+
+
+def _define_forward(layer: Layer) -> Any:
+    def run(keep: bool, *call: Any) -> list[Tensor]:
+        return list(run_forward(layer, *_to_call(call), keep))
+
+    def fake(keep: bool, *call: Any) -> list[Tensor]:
+        options, inputs = _to_call(call)
+        results = layer.results(options, inputs)[: None if keep else 1]
+        return [inputs.x.new_empty(shape, dtype=dtype) for shape, dtype in results]
+
+    def steps(keep: bool, *call: Any) -> list[Decision]:
+        options, inputs = _to_call(call)
+        planner = DryRun(options, inputs, inputs.x.shape[0])
+        layer.plan_forward(planner, inputs, keep)(options, inputs)
+        return planner.steps
+
+    def flops(keep: bool, *call: Any) -> int:
+        options, inputs = _to_call(call)
+        return sum(_flops(options, inputs, inputs.x.shape[0]))
+
+    return define_op(
+        layer.name, run, fake, f"(bool keep, {_CALL_SCHEMA}) -> Tensor[]", steps, flops
+    )
+
+
+def _define_backward(layer: Layer) -> Any:
+    """An operator returns only tensors, so its gradients are a dense list."""
+
+    def run(needs: list[bool], grad: Tensor, kept: list[Tensor], *call: Any) -> list[Tensor]:
+        with autocast_disabled(grad.device):
+            grads = run_backward(layer, *_to_call(call), grad, kept, LayerInputs._make(needs))
+        return [gradient for gradient in grads if gradient is not None]
+
+    def fake(needs: list[bool], grad: Tensor, kept: list[Tensor], *call: Any) -> list[Tensor]:
+        _, inputs = _to_call(call)
+        x = grad.new_empty(grad.shape[0], inputs.w1.shape[-1])
+        return [
+            t.new_empty(t.shape) if i < PER_TOKEN else torch.empty_like(t)
+            for i, t in enumerate(inputs._replace(x=x))
+            if needs[i]
+        ]
+
+    def steps(needs: list[bool], grad: Tensor, kept: list[Tensor], *call: Any) -> list[Decision]:
+        options, inputs = _to_call(call)
+        planner = DryRun(options, inputs, grad.shape[0])
+        layer.plan_backward(planner, inputs, grad, LayerInputs._make(needs))(grad, inputs, kept)
+        return planner.steps
+
+    def flops(wanted: list[bool], grad: Tensor, kept: list[Tensor], *call: Any) -> int:
+        needs, (first, second) = LayerInputs._make(wanted), _flops(*_to_call(call), grad.shape[0])
+        through_w2 = needs.x or needs.w1 or needs.b1 or needs.topk_weights
+        return first * (needs.x + needs.w1) + second * (through_w2 + needs.w2)
+
+    schema = f"(bool[] needs, Tensor grad, Tensor[] kept, {_CALL_SCHEMA}) -> Tensor[]"
+    return define_op(f"{layer.name}_backward", run, fake, schema, steps, flops)
+
+
+def _save(ctx: Any, options: LayerOptions, inputs: LayerInputs, kept: Sequence[Tensor]) -> None:
+    x, weights, ids, w1, b1, w2, b2, *quantized = inputs
+    ctx.options = options
+    ctx.set_materialize_grads(False)  # or autograd fills gradients of what is kept with zeros
+    x, ids = x if w1.requires_grad else None, None if b2 is None else ids
+    ctx.save_for_backward(x, weights, ids, w1, b1, w2, b2, *quantized, *kept)
+
+
+def differentiable(layer: Layer) -> Callable[..., Tensor]:
+    """Returns ``call(options, inputs, *histories)``, and defines ``hybrid::name`` and its backward.
+
+    Autograd reaches what quantized weights were made from through `histories`.
+    """
+    forward_op, backward_op = _define_forward(layer), _define_backward(layer)
+
+    def gradients(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        others = (None,) * (len(ctx.needs_input_grad) - _INPUTS)
+        if grad is None:
+            return others + LayerInputs()
+        first_order_only(layer.name, grad)
+        needs, saved = LayerInputs._make(ctx.needs_input_grad[-_INPUTS:]), ctx.saved_tensors
+        inputs, kept = LayerInputs._make(saved[:_INPUTS]), saved[_INPUTS:]
+        if traced(grad) or grad.is_meta:
+            found = iter(backward_op(list(needs), grad, list(kept), *ctx.options, *inputs))
+            return others + tuple(next(found) if need else None for need in needs)
+        with autocast_disabled(grad.device):
+            return others + run_backward(layer, ctx.options, inputs, grad, kept, needs)
+
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, options: LayerOptions, *tensors: Any) -> Tensor:
+            inputs = LayerInputs._make(tensors)
+            out, *kept = run_forward(layer, options, inputs, True)
+            _save(ctx, options, inputs, kept)
+            return out
+
+        backward = staticmethod(gradients)  # type: ignore[assignment]
+
+    def setup_context(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
+        keep, *call = inputs
+        ctx.mark_non_differentiable(*output[1:])
+        # A graph that was traced on inputs with no gradient may be trained later.
+        _save(ctx, *_to_call(call), (output if keep else forward_op(True, *call))[1:])
+
+    torch.library.register_autograd(
+        forward_op, lambda ctx, grads: gradients(ctx, grads[0]), setup_context=setup_context
+    )
+
+    def call(options: LayerOptions, inputs: LayerInputs, *histories: Tensor | None) -> Tensor:
+        keep = needs_grad(*inputs, *histories)
+        if keep and histories:
+            with torch.no_grad():
+                out = call(options, inputs)
+            what = f"ops.{layer.name} with quantized weights"
+            return refuse_backward(what, out, *inputs, *histories)
+        if traced(*inputs) or inputs.x.is_meta:
+            layer.check(options, inputs)
+            return forward_op(keep, *options, *inputs)[0]
+        if keep:
+            return Function.apply(options, *inputs)
+        return run_forward(layer, options, inputs, False)[0]
+
+    return call

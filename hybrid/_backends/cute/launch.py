@@ -1,0 +1,138 @@
+"""Plans the launches of a CuTe GEMM: the schedule table, the kernel and any reduction after it."""
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from hybrid._backends import Launch, for_each_size, persistent_ctas
+from hybrid._backends.triton.gemm import plan_finish
+from hybrid._backends.triton.schedule import plan_schedule
+from hybrid._core.device import Device
+from hybrid._core.formats import Format
+from hybrid._core.operands import OPERANDS, Operands
+from hybrid._core.problem import Grouping, Matrix, Problem, Sizes
+from hybrid._core.torch_internals import current_stream
+from hybrid.config import GemmConfig
+from hybrid.cute_kernels import operands as kernel
+from hybrid.cute_kernels.cache import load_kernel
+from hybrid.cute_kernels.launch import convert
+from hybrid.cute_kernels.params import ONE_PER_TILE, Fixed, split_slices
+from hybrid.cute_kernels.sm90.resources import ctas_per_sm
+from hybrid.cute_kernels.variant import Variant
+from hybrid.triton_kernels.launch import context
+
+from .schedule import starts_early
+from .variant import HOST_NAMES, partial_products
+
+
+def _strides(name: str, layout: Matrix) -> kernel.Strides:
+    """In bytes. The kernel takes a vector that has an entry for each row of a as a column."""
+    layout = layout.transposed if OPERANDS[name].axes in ("m", "i") else layout
+    steps = (layout.group_stride, layout.row_stride, layout.col_stride)
+    return kernel.Strides(*(step * layout.dtype.itemsize for step in steps))
+
+
+def _scale_shift(format: Format | None) -> int:
+    return (format.block_rows or 1).bit_length() - 1 if format else 0
+
+
+def fixed_arguments(
+    problem: Problem, variant: Variant, config: GemmConfig, device: Device
+) -> Fixed:
+    layouts = {name: getattr(problem.layouts, name) for name in HOST_NAMES}
+    clusters = persistent_ctas(problem, device, ctas_per_sm(variant)) // variant.cluster_size
+    return Fixed(
+        n=problem.n,
+        groups=problem.groups,
+        strides=kernel.Operands._make(x and _strides(name, x) for name, x in layouts.items()),
+        along_m=config.raster == "m",
+        swizzle=config.swizzle,
+        splits=config.split_k,
+        max_clusters=clusters if config.persistent else ONE_PER_TILE,
+        dynamic=bool(config.dynamic),
+        dependent=starts_early(problem, variant),
+        signal_total=problem.sm_count,
+        a_scale_shift=_scale_shift(problem.a_format),
+        b_scale_shift=_scale_shift(problem.b_format),
+    )
+
+
+def _load(variant: Variant, arch: str) -> tuple[Any, Any]:
+    """The kernel, and a function that picks its operands but the table, which is the last."""
+    names = [name for name, storage in zip(HOST_NAMES, variant.operands, strict=True) if storage]
+    return load_kernel(variant, arch), attrgetter(*names[:-1])
+
+
+def _plan_kernel(
+    problem: Problem, variant: Variant, config: GemmConfig, device: Device, arch: str
+) -> Launch:
+    x, gpu = problem.layouts, device.index
+    fixed = convert(fixed_arguments(problem, variant, config, device))
+    needs_table = problem.grouping is not Grouping.BATCH or x.group_order or config.dynamic
+    schedule = plan_schedule(problem, variant.cluster_rows) if needs_table else None
+    host_alpha, host_beta = x.alpha is None, x.beta is None and x.c is not None
+    always_scaled = bool(x.alpha or x.beta)
+    variants = (variant, variant.with_alpha_beta())
+    loaded: list[Any] = [None, None]
+
+    def launch(operands: Operands, sizes: Sizes) -> None:
+        alpha = operands.alpha if host_alpha else 1.0
+        beta = operands.beta if host_beta else 1.0
+        scaled = always_scaled or alpha != 1.0 or beta != 1.0
+        if loaded[scaled] is None:
+            loaded[scaled] = _load(variants[scaled], arch)
+        function, pick = loaded[scaled]
+        if context.device != gpu:
+            context.bind(gpu)
+        table = schedule(operands) if schedule else None
+        addresses = [0 if type(t) is float else t.data_ptr() for t in pick(operands)]
+        table_address = 0 if table is None else table.data_ptr()
+        function(*addresses, table_address, alpha, beta, *sizes, fixed, current_stream(gpu))
+
+    return launch
+
+
+def _plan_split(
+    problem: Problem, variant: Variant, config: GemmConfig, device: Device, arch: str
+) -> Launch:
+    """Partial products in fp32. A Triton kernel sums them in order and applies the epilogue."""
+    multiply = _plan_kernel(partial_products(problem), variant, config, device, arch)
+
+    def plan_size(sized: Problem) -> Any:
+        slices = split_slices(sized.k, config.split_k, variant.tile_k)[1]
+        shape, sizes, finish = (
+            (slices, sized.groups, sized.m, sized.n),
+            sized.sizes,
+            plan_finish(sized),
+        )
+
+        def launch(operands: Operands) -> None:
+            partials = operands.a.new_empty(shape, dtype=torch.float32)
+            multiply(operands._replace(out=partials, alpha=1.0), sizes)
+            finish(operands, partials)
+
+        return launch
+
+    return for_each_size(problem, plan_size)
+
+
+def plan(
+    problem: Problem, variant: Variant, config: GemmConfig, device: Device, arch: str
+) -> Launch:
+    if variant.split_k:
+        return _plan_split(problem, variant, config, device, arch)
+    multiply = _plan_kernel(problem, variant, config, device, arch)
+    if problem.layouts.drow_scale is None:
+        return multiply
+    column_tiles = -(-problem.n // variant.tile_n)
+    # The kernel writes no partial sum for a row outside every group.
+    allocate = torch.Tensor.new_zeros if variant.ragged_rows else torch.Tensor.new_empty
+
+    def launch(operands: Operands, sizes: Sizes) -> None:
+        total = operands.drow_scale
+        partials = allocate(total, (column_tiles, *total.shape))
+        multiply(operands._replace(drow_scale=partials), sizes)
+        torch.sum(partials, 0, out=total)
+
+    return launch

@@ -1,0 +1,45 @@
+"""The adapter of the Blackwell kernel."""
+
+from collections.abc import Iterator
+
+from hybrid._backends import Launch, cute
+from hybrid._backends.cute import support
+from hybrid._backends.global_scales import folded, with_folding
+from hybrid._core.device import Device
+from hybrid._core.problem import Problem
+from hybrid.config import GemmConfig
+from hybrid.cute_kernels.variant import Variant
+
+from . import formats, heuristic
+from .formats import lowered
+
+
+def unavailable(device: Device) -> str | None:
+    return cute.unavailable_reason("cute_sm100", device)
+
+
+def decline(problem: Problem, device: Device, wanted: GemmConfig) -> str | None:
+    if reason := formats.unsupported_reason(problem):
+        return reason
+    problem = lowered(problem)
+    return support.unsupported_reason(problem, wanted) or heuristic.no_config_reason(
+        problem, wanted
+    )
+
+
+def candidates(problem: Problem, device: Device, wanted: GemmConfig) -> Iterator[GemmConfig]:
+    return heuristic.ranked(lowered(problem), wanted)
+
+
+def variant(problem: Problem, config: GemmConfig) -> Variant:
+    return heuristic.variant(lowered(problem), config)
+
+
+def plan(problem: Problem, device: Device, config: GemmConfig) -> Launch:
+    from hybrid._backends.cute import launch  # imports the DSL
+
+    architecture = cute.target("cute_sm100", device)
+    assert architecture
+    kernel, plain = variant(problem, config), folded(problem)
+    multiply = launch.plan(lowered(plain), kernel, config, device, architecture.name)
+    return with_folding(problem, formats.with_lowering(plain, multiply))

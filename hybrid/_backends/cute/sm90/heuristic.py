@@ -1,0 +1,122 @@
+"""Chooses a Hopper config: enumerate, filter, and take the least modelled time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from itertools import product
+
+from hybrid._backends.cute.schedule import scheduled
+from hybrid._backends.cute.support import split_reason
+from hybrid._backends.cute.variant import TILE_KNOBS, configured, untiled
+from hybrid._core.problem import Problem
+from hybrid.config import GemmConfig
+from hybrid.cute_kernels.sm90 import resources
+from hybrid.cute_kernels.sm90.resources import is_mixed_input, promotes
+from hybrid.cute_kernels.variant import Variant
+
+from .cost import nanoseconds
+from .formats import kernel_format
+
+_ALONE, _ALONG_M, _ALONG_N = (1, 1), (2, 1), (1, 2)
+
+
+def _configs(tiles: dict[tuple[int, int, int, bool], list[tuple[int, int]]]) -> list[GemmConfig]:
+    """From (tile_m, tile_n, tile_k, pingpong) and the clusters to try with each."""
+    return [
+        GemmConfig(tile_m=m, tile_n=n, tile_k=k, cluster_m=cm, cluster_n=cn, pingpong=pingpong)
+        for (m, n, k, pingpong), clusters in tiles.items()
+        for cm, cn in clusters
+    ]
+
+
+DEFAULTS = _configs(
+    {
+        (128, 192, 64, True): [_ALONG_M, _ALONG_N, _ALONE],
+        (128, 160, 64, True): [_ALONE],
+        (128, 128, 64, True): [_ALONG_N, _ALONE],
+        (128, 96, 64, True): [_ALONE],
+        (128, 256, 64, False): [_ALONG_M, _ALONG_N, _ALONE],
+        (128, 224, 64, False): [_ALONE],
+        (64, 128, 64, True): [_ALONE],
+        (64, 64, 128, True): [_ALONE],
+        (64, 32, 128, True): [_ALONE],
+    }
+)
+FP8_DEFAULTS = _configs(
+    {
+        (128, 256, 128, False): [_ALONG_M, _ALONG_N, _ALONE],
+        (128, 128, 128, False): [_ALONE],
+        (64, 128, 128, True): [_ALONE],
+        (64, 64, 128, True): [_ALONE],
+    }
+)
+FP4_DEFAULTS = _configs(
+    {
+        (128, 256, 128, False): [_ALONE],
+        (128, 128, 128, False): [_ALONE],
+        (64, 128, 128, False): [_ALONE],
+        (32, 128, 128, False): [_ALONE],
+        (16, 128, 256, False): [_ALONE],
+    }
+)
+_SPLITS = (1, 2, 4, 8, 16)
+_SPLIT_TILE_N = (64, 128)  # other tiles gain too little from a split to be worth a kernel
+
+
+@lru_cache(maxsize=4096)
+def _candidates(
+    needed: Variant, wanted: GemmConfig, splittable: bool, sm_limit: int
+) -> tuple[list[tuple[GemmConfig, Variant]], str | None]:
+    """The configs that can be built, or else why the one nearest to `wanted` cannot."""
+    fixed = {
+        knob: getattr(wanted, knob) for knob in TILE_KNOBS if getattr(wanted, knob) is not None
+    }
+    splits = (wanted.split_k,) if wanted.split_k else _SPLITS if splittable else (1,)
+    found, reason = {}, None
+    defaults = (
+        FP4_DEFAULTS if is_mixed_input(needed) else FP8_DEFAULTS if promotes(needed) else DEFAULTS
+    )
+    for default, split_k in product(defaults, splits):
+        config = replace(default, **fixed, split_k=split_k)
+        small = default.tile_n in _SPLIT_TILE_N and default.cluster_n == 1
+        if split_k > 1 and not (small or wanted.split_k):
+            continue
+        variant = configured(needed, config)
+        unsupported = resources.unsupported_reason(variant)
+        if variant.cluster_size > sm_limit:
+            unsupported = (
+                unsupported or f"a cluster of {variant.cluster_size} needs more than sm_count SMs"
+            )
+        if unsupported is None:
+            found[config] = variant
+        reason = reason or unsupported
+    return list(found.items()), None if found else reason
+
+
+def _untiled(problem: Problem) -> Variant:
+    format = kernel_format(problem)
+    assert not isinstance(format, str)
+    return untiled(problem, format)
+
+
+def variant(problem: Problem, config: GemmConfig) -> Variant:
+    return configured(_untiled(problem), config)
+
+
+def _options(
+    problem: Problem, wanted: GemmConfig
+) -> tuple[list[tuple[GemmConfig, Variant]], str | None]:
+    splittable = split_reason(problem) is None
+    return _candidates(_untiled(problem), wanted, splittable, min(problem.sm_count, 4))
+
+
+def no_config_reason(problem: Problem, wanted: GemmConfig) -> str | None:
+    """Why no config agrees with `wanted`, or None."""
+    return _options(problem, wanted)[1]
+
+
+def ranked(problem: Problem, wanted: GemmConfig) -> Iterator[GemmConfig]:
+    """The configs that agree with `wanted`, least modelled time first, each completed on demand."""
+    options, _ = _options(problem, wanted)
+    options = sorted(options, key=lambda o: nanoseconds(problem, o[1], o[0].split_k or 1))
+    return (scheduled(problem, variant, config, wanted) for config, variant in options)

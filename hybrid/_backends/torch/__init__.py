@@ -1,0 +1,25 @@
+"""Plain PyTorch, for CPU tensors and for debugging. Its light ops document Triton's too."""
+
+from .activations import activation, dactivation
+from .gemm import candidates, decline, plan, unavailable
+from .quantization import dequantize, quantize, swizzle
+from .routing import bias_dots, combine, cu_seqlens, group_sums, route, sort_weights, unsort
+
+__all__ = [
+    "activation",
+    "bias_dots",
+    "candidates",
+    "combine",
+    "cu_seqlens",
+    "dactivation",
+    "decline",
+    "dequantize",
+    "group_sums",
+    "plan",
+    "quantize",
+    "route",
+    "sort_weights",
+    "swizzle",
+    "unavailable",
+    "unsort",
+]

@@ -1,0 +1,26 @@
+"""Triton: every GEMM, on every GPU that it supports, and the light ops of all GPU backends."""
+
+from .activations import activation, dactivation
+from .gemm import decline, plan, unavailable
+from .heuristic import candidates
+from .quantization import dequantize, quantize, swizzle
+from .routing import bias_dots, combine, cu_seqlens, group_sums, route, sort_weights, unsort
+
+__all__ = [
+    "activation",
+    "bias_dots",
+    "candidates",
+    "combine",
+    "cu_seqlens",
+    "dactivation",
+    "decline",
+    "dequantize",
+    "group_sums",
+    "plan",
+    "quantize",
+    "route",
+    "sort_weights",
+    "swizzle",
+    "unavailable",
+    "unsort",
+]

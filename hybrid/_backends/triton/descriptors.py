@@ -1,0 +1,95 @@
+"""Which matrices of a `Problem` the Triton GEMM can move by TMA, and their descriptors."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from hybrid._core.device import Device
+from hybrid._core.operands import Operands
+from hybrid._core.problem import Epilogue, Grouping, Matrix, Problem
+from hybrid.triton_kernels.descriptor import Descriptor
+from hybrid.triton_kernels.gemm.variant import Variant
+from hybrid.triton_kernels.launch import VECTOR_BYTES
+
+
+class Transport(NamedTuple):
+    """What a launch moves by TMA."""
+
+    loads: bool = False  # a and b
+    store_n: int = 0  # the columns of the result in one store; 0 if it goes through pointers
+
+
+POINTERS = Transport()
+
+
+def is_column_major(matrix: Matrix) -> bool:
+    return matrix.col_stride != 1
+
+
+def _shape_and_strides(matrix: Matrix, groups: int) -> tuple[list[int], list[int]]:
+    """The shape and strides of (matrices, lines, elements of a line)."""
+    shape, strides = [matrix.rows, matrix.cols], [matrix.row_stride, matrix.col_stride]
+    if is_column_major(matrix):
+        shape, strides = shape[::-1], strides[::-1]
+    if matrix.group_stride:
+        return [groups, *shape], [matrix.group_stride, *strides]
+    return [1, *shape], [shape[0] * strides[0], *strides]
+
+
+def _is_addressable(matrix: Matrix) -> bool:
+    lines = matrix.transposed if is_column_major(matrix) else matrix
+    overlap = lines.row_stride < lines.cols
+    return lines.tma_addressable(True) and lines.rows * lines.cols > 0 and not overlap
+
+
+def can_load(problem: Problem, device: Device) -> bool:
+    """Whether each tile of a and of b is a box that TMA can fetch."""
+    # Unless they alternate, a tile's gates and ups are gathered from separate runs of b's columns.
+    paired = problem.activation.gated and problem.epilogue is not Epilogue.DACT
+    return (
+        device.kind == "cuda"
+        and device.capability >= (9, 0)
+        and problem.grouping is Grouping.BATCH
+        and problem.b_format is None
+        and problem.layouts.a.dtype.itemsize == 2
+        and (not paired or problem.gate_interleave == 1)
+        and _is_addressable(problem.layouts.a)
+        and _is_addressable(problem.layouts.b)
+    )
+
+
+def can_store(problem: Problem) -> bool:
+    """Whether the epilogue moves no matrix but the result, and TMA can write that.
+
+    Any other would change layout in shared memory, where the stages leave no room for it.
+    """
+    out = problem.layouts.out
+    return (
+        out is not None
+        and problem.epilogue is Epilogue.LINEAR
+        and problem.layouts.c is None
+        and not problem.symmetric
+        and not is_column_major(out)
+        and out.cols * out.dtype.itemsize % VECTOR_BYTES == 0  # it writes whole pieces
+        and _is_addressable(out)
+    )
+
+
+def _describer(matrix: Matrix, groups: int, rows: int, cols: int) -> Callable[[Any], Descriptor]:
+    """Describes tensors that are laid out as `matrix`, for tiles of `rows` by `cols`."""
+    shape, strides = _shape_and_strides(matrix, groups)
+    box = [1, cols, rows] if is_column_major(matrix) else [1, rows, cols]
+    return lambda tensor: Descriptor(tensor, shape, strides, box)
+
+
+def plan_descriptors(
+    problem: Problem, variant: Variant, transport: Transport
+) -> Callable[[Operands], tuple[Descriptor | None, ...]]:
+    """Gives the descriptors of a, b and out, with None for each that goes through pointers."""
+    if not transport.loads:
+        return lambda o: (None, None, None)
+    a = _describer(problem.layouts.a, problem.groups, variant.tile_m, variant.tile_k)
+    b = _describer(problem.layouts.b, problem.groups, variant.tile_k, variant.tile_n)
+    if not (problem.layouts.out and transport.store_n):
+        return lambda o: (a(o.a), b(o.b), None)
+    out = _describer(problem.layouts.out, problem.groups, variant.tile_m, transport.store_n)
+    return lambda o: (a(o.a), b(o.b), out(o.out))

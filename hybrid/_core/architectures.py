@@ -1,0 +1,42 @@
+"""The GPUs that have a CuTe kernel. Every other one runs Triton."""
+
+from typing import NamedTuple
+
+from .device import Device
+
+
+class Architecture(NamedTuple):
+    """One row of the table.
+
+    Attributes:
+        name: the compiler's target.
+        example: a GPU that has it, which stands in when compiling ahead of time.
+        proven: whether the kernel has run on one. If not, it waits for the selftest to pass.
+    """
+
+    name: str
+    backend: str
+    example: Device
+    proven: bool
+
+    def describes(self, device: Device) -> bool:
+        return (device.kind, device.capability) == ("cuda", self.example.capability)
+
+
+def _gpu(name: str, capability: tuple[int, int], sm_count: int, l2_mib: int) -> Device:
+    return Device("cuda", name, 0, capability, sm_count, 227 << 10, l2_mib << 20)
+
+
+ARCHITECTURES = {
+    row.name: row
+    for row in (
+        Architecture("sm_90a", "cute_sm90", _gpu("H100", (9, 0), 132, 50), proven=True),
+        Architecture("sm_100a", "cute_sm100", _gpu("B200", (10, 0), 148, 126), proven=False),
+        Architecture("sm_103a", "cute_sm100", _gpu("B300", (10, 3), 148, 126), proven=False),
+    )
+}
+CUTE_BACKENDS = tuple(dict.fromkeys(row.backend for row in ARCHITECTURES.values()))
+
+
+def architecture_of(device: Device) -> Architecture | None:
+    return next((row for row in ARCHITECTURES.values() if row.describes(device)), None)

@@ -1,0 +1,122 @@
+"""The quantized formats. Everything else reads their facts from this table."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """A type of number that elements or scales are stored in.
+
+    Attributes:
+        native: PyTorch's dtype for it.
+        stored: the dtype that checkpoints use, and so `ops.quantize` too.
+        raw: the dtype that kernels see. Not every GPU has types for the narrow floats.
+        largest: its largest finite value.
+        per_byte: how many share one tensor element, the first in the low bits.
+    """
+
+    name: str
+    native: torch.dtype
+    stored: torch.dtype
+    raw: torch.dtype
+    largest: float
+    per_byte: int = 1
+
+
+E4M3 = Encoding("e4m3", torch.float8_e4m3fn, torch.float8_e4m3fn, torch.uint8, 448.0)
+E5M2 = Encoding("e5m2", torch.float8_e5m2, torch.float8_e5m2, torch.uint8, 57344.0)
+E2M1 = Encoding("e2m1", torch.float4_e2m1fn_x2, torch.uint8, torch.uint8, 6.0, per_byte=2)
+E8M0 = Encoding("e8m0", torch.float8_e8m0fnu, torch.uint8, torch.uint8, 2.0**127)
+FP32 = Encoding("fp32", torch.float32, torch.float32, torch.float32, torch.finfo(torch.float32).max)
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    """How a (rows, K) matrix is stored: value = element × scale (× global scale).
+
+    Attributes:
+        block_rows, block_k: the values that share a scale. None stands for the whole extent.
+        two_level: whether each matrix may also have an fp32 global scale.
+    """
+
+    name: str
+    element: Encoding
+    scale: Encoding
+    block_rows: int | None
+    block_k: int | None
+    two_level: bool = False
+
+    @property
+    def square(self) -> bool:
+        """Whether the blocks are the same either way round, so that either dimension may be K."""
+        return self.block_rows == self.block_k
+
+    @property
+    def spans_rows(self) -> bool:
+        """Whether a scale depends on more than one row, so that padding could reach it."""
+        return self.block_rows != 1 or self.two_level
+
+    def parts(self, shape: tuple[int, ...]) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """The shapes and raw dtypes of the elements, scales and any global scale, K last."""
+        *batch, rows, k = shape
+        parts = [
+            ((*batch, rows, k // self.element.per_byte), self.element.raw),
+            ((*batch, *self.scale_shape(rows, k)), self.scale.raw),
+        ]
+        return [*parts, (tuple(batch), torch.float32)] if self.two_level else parts
+
+    def scale_shape(self, rows: int, k: int) -> tuple[int, int]:
+        return _blocks(rows, self.block_rows), _blocks(k, self.block_k)
+
+
+def _blocks(extent: int, block: int | None) -> int:
+    return 1 if block is None else (extent + block - 1) // block
+
+
+_PUBLIC = (
+    Format("fp8_tensor", E4M3, FP32, None, None),
+    Format("fp8_row", E4M3, FP32, 1, None),
+    Format("fp8_1x128", E4M3, FP32, 1, 128),
+    Format("fp8_128x128", E4M3, FP32, 128, 128),
+    Format("mxfp8", E4M3, E8M0, 1, 32),
+    Format("mxfp8_e5m2", E5M2, E8M0, 1, 32),
+    Format("mxfp4", E2M1, E8M0, 1, 32),
+    Format("nvfp4", E2M1, E4M3, 1, 16, two_level=True),
+)
+NAMES = tuple(format.name for format in _PUBLIC)
+# Only FlashInfer's masked GEMM has the last one.
+FORMATS = {format.name: format for format in (*_PUBLIC, Format("mxfp4_16", E2M1, E8M0, 1, 16))}
+
+
+def swizzled_shape(scales: tuple[int, ...], groups: int = 1) -> tuple[int, ...]:
+    """In M32x4: atoms of 128 rows by 4 columns, of which each group starts a new row."""
+    *batch, rows, cols = scales
+    return *batch, (rows + 127) // 128 + groups - 1, (cols + 3) // 4, 32, 4, 4
+
+
+def check_format(argument: str, name: Any) -> Format:
+    if not isinstance(name, str) or name not in NAMES:
+        known = ", ".join([repr(known) for known in NAMES])
+        raise ValueError(f"{argument} is {name!r}; expected one of {known}")
+    return FORMATS[name]
+
+
+def check_pair(a_name: str, a: str, b_name: str, b: str) -> None:
+    """That two formats can be multiplied."""
+    if FORMATS[a].scale is not FORMATS[b].scale:
+        raise ValueError(
+            f"{b_name} has format {b!r}; expected one with {FORMATS[a].scale.name} scales, to go "
+            f"with {a_name}, which is {a!r}"
+        )
+
+
+def check_blocks(argument: str, k: int, format: Format) -> None:
+    """That `k` values make whole blocks. Only under fp32 scales may the last one be partial."""
+    if format.scale is not FP32 and format.block_k and k % format.block_k != 0:
+        raise ValueError(
+            f"{argument} has {k} values along the dimension that the blocks run along; expected a "
+            f"multiple of {format.block_k}, the block size of {format.name!r}"
+        )

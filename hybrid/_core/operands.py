@@ -1,0 +1,84 @@
+"""The operands of a GEMM, each declared once.
+
+Argument checks, plan keys, layouts, overlap checks and the torch.library schema all follow from
+this table.
+"""
+
+from enum import Enum
+from typing import Annotated, Any, NamedTuple, get_type_hints
+
+import torch
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+INDICES = (torch.int32, torch.int64)
+SIGNALS = (torch.int32, torch.uint32)
+INT32_MAX = 2**31 - 1
+_FP32 = (torch.float32,)
+_SCALES = (torch.float32, torch.uint8)
+
+
+class Access(Enum):
+    READ = "read"
+    RESULT = "result"  # written, and allocated by the op unless the caller passes it
+    UPDATE = "update"  # changed in place
+
+
+class Operand(NamedTuple):
+    """One row of the table.
+
+    Attributes:
+        axes: what indexes it within a group: "m", "n" or "k" of the product, or "i" for a list of
+            indices. Two make a matrix, one a vector, and none a number for each group.
+        dtypes: those that it may have, unless it holds quantized elements, which are bytes.
+    """
+
+    axes: str
+    dtypes: tuple[torch.dtype, ...]
+    access: Access = Access.READ
+
+
+class Operands(NamedTuple):
+    """A value for each operand, or None: a call's tensors, or a `Problem`'s layouts."""
+
+    a: Annotated[Any, Operand("mk", FLOATS)] = None
+    b: Annotated[Any, Operand("kn", FLOATS)] = None
+    # gemm's result, gemm_act's preact or gemm_dact's dpreact
+    out: Annotated[Any, Operand("mn", FLOATS, Access.RESULT)] = None
+    postact: Annotated[Any, Operand("mn", FLOATS, Access.RESULT)] = None
+    c: Annotated[Any, Operand("mn", FLOATS)] = None  # also gemm_dact's preact
+    bias: Annotated[Any, Operand("n", FLOATS)] = None
+    row_scale: Annotated[Any, Operand("m", FLOATS)] = None
+    drow_scale: Annotated[Any, Operand("m", _FP32, Access.RESULT)] = None  # contiguous
+    alpha: Annotated[Any, Operand("", _FP32)] = 1.0  # in a call, a tensor or a float
+    beta: Annotated[Any, Operand("", _FP32)] = 1.0
+    amax: Annotated[Any, Operand("", _FP32, Access.UPDATE)] = None
+    signals: Annotated[Any, Operand("", SIGNALS, Access.UPDATE)] = None
+
+    extents: Annotated[Any, Operand("i", INDICES)] = None  # cu_seqlens_m, cu_seqlens_k or masked_m
+    a_idx: Annotated[Any, Operand("i", INDICES)] = None
+    group_order: Annotated[Any, Operand("i", INDICES)] = None
+    # The schedule table of `extents`, if routing has written it. Otherwise a launch does.
+    table: Annotated[Any, Operand("i", INDICES)] = None
+
+    # Scales are oriented like the matrix that they scale. Those of a result are contiguous.
+    a_scales: Annotated[Any, Operand("mk", _SCALES)] = None
+    b_scales: Annotated[Any, Operand("kn", _SCALES)] = None
+    out_scales: Annotated[Any, Operand("mn", _SCALES, Access.RESULT)] = None
+    a_global: Annotated[Any, Operand("", _FP32)] = None
+    b_global: Annotated[Any, Operand("", _FP32)] = None
+    out_global: Annotated[Any, Operand("", _FP32, Access.RESULT)] = None
+
+
+OPERANDS: dict[str, Operand] = {
+    name: hint.__metadata__[0]
+    for name, hint in get_type_hints(Operands, include_extras=True).items()
+}
+INPUTS = tuple(name for name, operand in OPERANDS.items() if operand.access is Access.READ)
+OUTPUTS = tuple(name for name, operand in OPERANDS.items() if operand.access is not Access.READ)
+RESULTS = tuple(name for name, operand in OPERANDS.items() if operand.access is Access.RESULT)
+
+
+def tensors_of(operands: Operands, names: tuple[str, ...] = Operands._fields) -> dict[str, Any]:
+    """Those of `names` that the call has as tensors."""
+    values = {name: getattr(operands, name) for name in names}
+    return {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}

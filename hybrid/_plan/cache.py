@@ -1,0 +1,29 @@
+"""The plans of all ops, keyed by everything that a plan depends on."""
+
+from functools import lru_cache
+from typing import Any
+
+from torch import Tensor
+
+MAX_PLANS = 4096
+
+
+class Entry:
+    plan: Any = None  # until a call has passed its checks
+
+
+# ``entry(*key)`` evicts the least recently used entry. Threads that race each make a valid plan.
+entry: Any = lru_cache(MAX_PLANS)(lambda *key: Entry())
+
+
+def tensor_key(t: Tensor, shape: Any) -> tuple[Any, ...]:
+    """`shape` is the tensor's, less any extent that is a run-time argument of the plan."""
+    start = t.data_ptr()
+    freed = start == t.storage_offset() * t.itemsize
+    return shape, t.stride(), t.dtype, t.device, start & 15, freed, t.is_neg()
+
+
+def round_up(size: int, bits: int) -> int:
+    """`size`, rounded up to `bits` significant bits. Sizes with one result are a bucket."""
+    step = 1 << max(size.bit_length() - bits, 0)
+    return -(-size // step) * step

@@ -1,0 +1,1 @@
+"""`linear`, `mlp` and `moe`, each as a forward and a backward pass that are planned once."""

@@ -1,0 +1,49 @@
+"""quantize_to where no kernel fuses it: the GEMM writes a temporary, and the quantizer reads it."""
+
+from dataclasses import replace
+
+from hybrid import _backends
+from hybrid._backends import Launch
+from hybrid._core.operands import Operands
+from hybrid._core.problem import Grouping, Matrix, Problem, Sizes
+
+from .direct import Plan, light_step, signal_all
+
+
+def unfused(problem: Problem) -> Problem:
+    """`problem` with a contiguous temporary in place of its quantized result."""
+    format, name = problem.quantize_to, problem.quantized_result
+    assert format
+    packed = getattr(problem.layouts, name)
+    rows, cols = packed.rows, packed.cols * format.element.per_byte
+    shared = problem.groups == 1 or problem.grouping is Grouping.VARLEN_M
+    values = Matrix(problem.result_dtype, rows, cols, 0 if shared else rows * cols, cols, 1)
+    if format.spans_rows and problem.grouping.ragged_rows:
+        # Padding must not reach a scale. The launch that zeroes it writes a table of its own.
+        problem = replace(problem, zero_padding=(*problem.zero_padding, name))
+        problem = problem.with_layouts(table=None)
+    # A group is complete only once it is quantized, so the GEMM must not signal it.
+    problem = problem.with_layouts(**{name: values}, out_scales=None, out_global=None, signals=None)
+    return replace(problem, quantize_to=None)
+
+
+def plan(problem: Problem, gemm: Plan, declined: dict[str, str]) -> Plan:
+    """`gemm`, which computes ``unfused(problem)``, and then the quantizer."""
+    format, name = problem.quantize_to, problem.quantized_result
+    assert format
+    last = light_step(f"quantize to {format.name}", gemm, declined)
+
+    def build() -> Launch:
+        multiply, quantize = gemm.build(), _backends.adapter(last.backend).quantize
+
+        def launch(operands: Operands, sizes: Sizes) -> None:
+            data = getattr(operands, name)
+            shape = (*data.shape[:-1], data.shape[-1] * format.element.per_byte)
+            values = data.new_empty(shape, dtype=problem.result_dtype)
+            multiply(operands._replace(signals=None, **{name: values}), sizes)
+            quantize(values, format, True, data, operands.out_scales, operands.out_global)
+            signal_all(problem, operands)
+
+        return launch
+
+    return Plan((*gemm.steps, last), build)

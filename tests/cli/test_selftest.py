@@ -1,0 +1,115 @@
+"""``python -m hybrid selftest`` passes good kernels, fails bad ones, and records only a pass."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from hybrid import explain, ops
+from hybrid._cli import selftest
+from hybrid._core import records as _records
+from hybrid._core.architectures import ARCHITECTURES
+from hybrid._core.device import Device
+from hybrid._plan.selftest_record import passed, record_pass
+
+CPU = torch.device("cpu")
+B200 = ARCHITECTURES["sm_100a"].example
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("HYBRID_CACHE_DIR", str(tmp_path / "cache"))
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("family", selftest.FAMILIES)
+def test_each_reference_agrees_with_the_cpu_backend(family):
+    outcome = selftest.check(family, "torch", CPU)
+    assert outcome.result == "pass" and 0 < outcome.error <= outcome.bound < 0.1, outcome
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_the_tuned_backend_takes_each_family_in_several_configs(arch, monkeypatch):
+    pytest.importorskip("cutlass")
+    _, backend, gpu, _ = ARCHITECTURES[arch]
+    monkeypatch.setattr("hybrid._core.device.describe", lambda device: gpu)
+    for family, make in selftest.FAMILIES.items():
+        with FakeTensorMode():
+            trial = make()
+        runs = selftest._runs(trial, backend, gpu)
+        for config, sm_count in runs:
+            plan = explain(trial.call, backend=backend, config=config, sm_count=sm_count)
+            assert (plan.backend, plan.config) == (backend, config), family
+        assert len({config for config, _ in runs}) > 1, family
+
+
+@pytest.mark.parametrize("fault", [1.03, torch.nan])
+def test_one_wrong_row_fails(fault, monkeypatch):
+    def gemm(*args, real=ops.gemm, **kwargs):
+        out = real(*args, **kwargs)
+        out[-1] *= fault
+        return out
+
+    monkeypatch.setattr(ops, "gemm", gemm)
+    assert selftest.check("few_rows", "torch", CPU).result == "FAIL"
+
+
+def test_a_backend_that_cannot_run_fails():
+    outcome = selftest.check("few_rows", "cute_sm90", CPU)
+    assert outcome.result == "FAIL" and "compute capability 9.0" in outcome.detail
+
+
+def test_each_gpu_tests_its_tuned_backend():
+    expected = {(8, 0): "triton", (9, 0): "cute_sm90", (10, 3): "cute_sm100", (12, 0): "triton"}
+    assert {c: selftest.tuned_backend(Device("cuda", capability=c)) for c in expected} == expected
+    assert selftest.tuned_backend(Device("hip", capability=(9, 0))) == "triton"
+
+
+@pytest.mark.parametrize(
+    ("script", "detail"),
+    [("exec sleep 30", "no answer in 1 s"), ("echo fault >&2; exit 3", "exit status 3: fault")],
+)
+def test_a_hang_or_a_crash_is_reported(script, detail, tmp_path, monkeypatch, capsys, own_cache):
+    python = tmp_path / "python"
+    python.write_text(f"#!/bin/sh\n{script}\n")
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    with pytest.raises(SystemExit, match="1 of 1 failed"):
+        selftest.run(CPU, ["dense"], timeout=1)
+    assert detail in capsys.readouterr().out
+
+
+def test_only_a_whole_pass_is_recorded_and_a_failure_revokes_it(monkeypatch, own_cache):
+    results = dict.fromkeys(selftest.FAMILIES, "pass")
+    monkeypatch.setattr(selftest, "describe", lambda device: B200)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1 << 30, 1 << 30))
+    monkeypatch.setattr(selftest, "_isolated", lambda *call: selftest.Outcome(results[call[-1]]))
+    selftest.run(CPU, ["dense"], timeout=1)
+    assert not passed(B200)
+    selftest.run(CPU, None, timeout=1)
+    assert passed(B200)
+    results["masked"] = "FAIL"
+    with pytest.raises(SystemExit):
+        selftest.run(CPU, None, timeout=1)
+    assert not passed(B200)
+
+
+def test_a_record_holds_for_one_gpu_model_and_one_set_of_versions(monkeypatch, own_cache):
+    record_pass(B200, "report")
+    assert passed(replace(B200, index=3)) and not passed(replace(B200, name="GB200"))
+    with monkeypatch.context() as patch:
+        patch.setitem(_records.versions(), "nvidia-cutlass-dsl", "99")
+        assert not passed(B200)
+    monkeypatch.setattr(_records, "sources", lambda: "edited kernels")
+    assert not passed(B200)
+
+
+@pytest.mark.timeout(240)
+def test_the_command(device):
+    command = [sys.executable, "-m", "hybrid", "selftest", "--families", "few_rows"]
+    row = subprocess.check_output(command, text=True).split("few_rows")[1].split()
+    assert row[:2] == [selftest.tuned_backend(selftest.describe(device)), "pass"]

@@ -1,4 +1,4 @@
-"""The README and the manual: examples run, links lead somewhere, and no op is left out."""
+"""The README and the manual: examples run, links and paths exist, and no op is left out."""
 
 import re
 from pathlib import Path
@@ -57,6 +57,13 @@ def test_the_links_lead_somewhere(page):
         target = (ROOT / page).parent / file if file else ROOT / page
         assert target.exists(), f"{page} links to {file}"
         assert not anchor or anchor in anchors(target), f"{page} links to {file}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_paths_exist(page):
+    folders = "hybrid|cute_kernels|triton_kernels|tests|bench|scripts|examples|docs"
+    paths = re.findall(rf"(?<![\w./-])(?:{folders})/[\w./-]*(?<!\.)", PAGES[page])
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_every_public_name_is_documented():

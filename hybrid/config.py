@@ -11,7 +11,7 @@ class GemmConfig:
     Attributes:
         tile_m, tile_n: the output tile of one CTA. On Blackwell, a tile_m of 256 is shared by two
             CTAs that make one MMA.
-        tile_k: the depth of one pipeline stage.
+        tile_k: the K of one pipeline stage.
         cluster_m, cluster_n: CTAs per cluster along M and N, which share loads by multicast.
         pingpong: whether two warpgroups take alternate tiles, or else split each tile's rows.
         persistent: whether CTAs loop over tiles, or else there is one CTA per tile.

@@ -23,8 +23,8 @@ class Trial(NamedTuple):
     expect: Callable[[torch.dtype], Sequence[Tensor]]  # takes the dtype to compute in
 
 
-def _randn(*shape: int, depth: int = 1) -> Tensor:
-    return (torch.randn(shape) * depth**-0.5).bfloat16()
+def _randn(*shape: int, k: int = 1) -> Tensor:
+    return (torch.randn(shape) * k**-0.5).bfloat16()
 
 
 def _boundaries() -> Tensor:
@@ -41,7 +41,7 @@ class _Rows:
 
     def __init__(self, grouped: bool, n: int) -> None:
         self.a = _randn(_M, _K)
-        self.b = _randn(*([_GROUPS] if grouped else []), _K, n, depth=_K)
+        self.b = _randn(*([_GROUPS] if grouped else []), _K, n, k=_K)
         index = torch.randint(_M, (_M,), dtype=torch.int32)
         self.groups: Any = {"cu_seqlens_m": _boundaries(), "a_idx": index} if grouped else {}
 
@@ -54,7 +54,7 @@ class _Rows:
 
 
 def _dense() -> Trial:
-    a, b, c, bias = _randn(_M, _K), _randn(_N, _K, depth=_K).T, _randn(_M, _N), _randn(_N)
+    a, b, c, bias = _randn(_M, _K), _randn(_N, _K, k=_K).T, _randn(_M, _N), _randn(_N)
     return Trial(
         lambda **how: [ops.gemm(a, b, c=c, bias=bias, alpha=0.5, beta=-2.0, **how)],
         lambda dtype: [0.5 * (a.to(dtype) @ b.to(dtype)) - 2 * c.to(dtype) + bias.to(dtype)],
@@ -62,7 +62,7 @@ def _dense() -> Trial:
 
 
 def _column_major() -> Trial:
-    a, b = _randn(3, _K, _M).mT.half(), _randn(3, _K, _N, depth=_K).half()
+    a, b = _randn(3, _K, _M).mT.half(), _randn(3, _K, _N, k=_K).half()
     return Trial(
         lambda **how: [ops.gemm(a, b, out=a.new_full((3, _N, _M), torch.nan).mT, **how)],
         lambda dtype: [a.double() @ b.double() if dtype is torch.float64 else a @ b],
@@ -70,12 +70,12 @@ def _column_major() -> Trial:
 
 
 def _few_rows() -> Trial:
-    a, b = _randn(5, 8 * _K), _randn(_N, 8 * _K, depth=8 * _K).T
+    a, b = _randn(5, 8 * _K), _randn(_N, 8 * _K, k=8 * _K).T
     return Trial(lambda **how: [ops.gemm(a, b, **how)], lambda dtype: [a.to(dtype) @ b.to(dtype)])
 
 
 def _symmetric() -> Trial:
-    a = _randn(2, _M, _K, depth=_K)
+    a = _randn(2, _M, _K, k=_K)
     return Trial(
         lambda **how: [ops.gemm_symmetric(a, **how)], lambda dtype: [a.to(dtype) @ a.to(dtype).mT]
     )
@@ -141,14 +141,14 @@ def _masked(a: Any, b: Any, a_values: Tensor, b_values: Tensor) -> Trial:
 
 
 def _masked_16_bit() -> Trial:
-    a, b = _randn(_GROUPS, max(_LENGTHS), _K), _randn(_GROUPS, _N, _K, depth=_K).mT
+    a, b = _randn(_GROUPS, max(_LENGTHS), _K), _randn(_GROUPS, _N, _K, k=_K).mT
     return _masked(a, b, a, b)
 
 
 def _quantized(a_format: str, b_format: str, masked: bool = False) -> Trial:
     batch, rows = ([_GROUPS], max(_LENGTHS)) if masked else ([], _M)
     a = ops.quantize(_randn(*batch, rows, _QUANTIZED_K), a_format)
-    b = ops.quantize(_randn(*batch, _QUANTIZED_N, _QUANTIZED_K, depth=_K), b_format).mT
+    b = ops.quantize(_randn(*batch, _QUANTIZED_N, _QUANTIZED_K, k=_K), b_format).mT
     a_values, b_values = a.dequantize(torch.float32), b.dequantize(torch.float32)
     if masked:
         return _masked(a, b, a_values, b_values)
@@ -174,7 +174,7 @@ def _quantized_output(format: str) -> Trial:
     return Trial(call, expect)
 
 
-# Each makes its tensors on the default device. A tuned backend must run all of these ...
+# Each makes its tensors on the default device. A CuTe backend must run all of these ...
 PLAIN: dict[str, Callable[[], Trial]] = {
     "dense": _dense,
     "column_major": _column_major,

@@ -19,7 +19,7 @@ class Form(NamedTuple):
     k_major: bool = True
     scales: str | None = None
     block: int | None = None
-    line_bytes: int = 128  # the depth of a tile
+    line_bytes: int = 128  # the K of a tile
 
     @property
     def k(self):

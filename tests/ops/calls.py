@@ -67,7 +67,7 @@ class Case:
     n: int = N  # the width after the activation; rounded up to suit the gate layout
     k: int = K
     lengths: tuple = LENGTHS
-    spare: int = 37  # rows (or depth) past the last group, or past the longest under masked_m
+    spare: int = 37  # rows (or K) past the last group, or past the longest under masked_m
 
     def __str__(self):
         parts = [self.op, self.grouping, self.activation, self.interleave, self.majors]

@@ -140,7 +140,7 @@ def test_an_empty_product_still_signals(empty, ran):
     assert signals.tolist() == [1] * len(signals)
 
 
-def test_no_depth_in_any_group(ran):
+def test_no_k_in_any_group(ran):
     WGRAD.but(**SMALL, lengths=(0, 0), spare=0).check(ran)
 
 

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.timeout(120, method="thread")
 
 @pytest.fixture(autouse=True)
 def _fresh(tmp_path, monkeypatch):
-    """No winners and no plans, but the kernels that are already compiled."""
+    """No tuned configs and no plans, but the kernels that are already compiled."""
     monkeypatch.setattr("hybrid._core.records.folder", lambda: tmp_path)
     monkeypatch.setattr(autotune, "_MOST_TILES", 2)
     monkeypatch.setattr(autotune, "_ROUNDS", 1)
@@ -70,7 +70,7 @@ def assert_product(got, a, b):
     reference.assert_accurate(got, reference.gemm(a, b), reference.gemm(a, b, dtype=a.dtype))
 
 
-def test_the_winner_applies_inside_blocks_and_only_there(log):
+def test_a_tuned_config_applies_inside_blocks_and_only_there(log):
     a, b = operands(40, 64, 64)
     untuned, default = ops.gemm(a, b), hybrid.explain(ops.gemm, a, b).config
     with hybrid.autotune():
@@ -107,7 +107,7 @@ def test_a_damaged_record_is_measured_again(damage, log, tmp_path):
     assert log.timed and record.read_bytes() != damage
 
 
-def test_a_winner_that_does_not_suit_a_call_gives_way_to_the_heuristic(log):
+def test_a_tuned_config_that_does_not_suit_a_call_gives_way_to_the_heuristic(log):
     a, b = operands(16, 64, 64)
     tuned(a, b)
     (key,) = tuned_configs._known
@@ -117,7 +117,7 @@ def test_a_winner_that_does_not_suit_a_call_gives_way_to_the_heuristic(log):
     assert log.launched[-1] == hybrid.explain(ops.gemm, a, b).config
 
 
-def test_with_nowhere_to_write_winners_last_for_the_process(log, tmp_path):
+def test_with_nowhere_to_write_tuned_configs_last_for_the_process(log, tmp_path):
     (tmp_path / "autotune").write_text("not a folder")
     tuned(*operands(40, 64, 64))
     count = len(log.timed)

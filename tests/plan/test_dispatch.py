@@ -132,7 +132,7 @@ def test_a_large_problem_that_loses_the_tuned_path_warns_once(pretend):
         warnings.simplefilter("always")
         ops.gemm(misaligned(8, 1024), b)  # small
         ops.gemm(misaligned(2048, 1024), b, backend="triton")  # intended
-        ops.gemm(b.float(), b.float())  # has no tuned path
+        ops.gemm(b.float(), b.float())  # has no CuTe kernel
         assert not caught
         ops.gemm(misaligned(2048, 1024), b)
         ops.gemm(misaligned(4096, 1024), b)

@@ -1,4 +1,4 @@
-"""Which route a quantized problem takes on Hopper, and the chunks of the dequantizing one."""
+"""Which passes a quantized problem takes on Hopper, and the chunks of the dequantizing one."""
 
 import warnings
 
@@ -58,7 +58,7 @@ TUNED, DECODED, PASS = ("gemm", "cute_sm90"), ("gemm", "triton"), ("dequantize",
         ("mxfp8", "mxfp8", planner.FEW_ROWS, [PASS, PASS, TUNED]),
     ],
 )
-def test_routes_on_hopper(hopper, a, b, rows, expected):
+def test_passes_on_hopper(hopper, a, b, rows, expected):
     x = (
         torch.ones(rows, 128, dtype=torch.bfloat16, device=DEVICE)
         if a is None
@@ -67,7 +67,7 @@ def test_routes_on_hopper(hopper, a, b, rows, expected):
     assert steps(ops.gemm, x, weights(b, 128, 128).T) == expected
 
 
-def test_a_tile_that_only_decoding_has_is_kept_for_many_rows(hopper):
+def test_a_tile_that_only_mixed_input_has_is_kept_for_many_rows(hopper):
     x = torch.ones(2 * planner.FP4_ROWS, 128, dtype=torch.bfloat16, device=DEVICE)
     w, config = weights("mxfp4", 128, 128).T, hybrid.GemmConfig(tile_m=32)
     assert steps(ops.gemm, x, w, config=config, backend="cute_sm90") == [TUNED]
@@ -108,7 +108,7 @@ class _PlainOnly:
 
 @pytest.fixture
 def little_scratch(monkeypatch):
-    """Lets `cute_sm90` be forced, and makes the dequantizing route cut b into chunks."""
+    """Lets `cute_sm90` be forced, and makes the dequantizing pass cut b into chunks."""
     if not GPU:
         real = _backends.adapter
         monkeypatch.setattr(
@@ -123,7 +123,7 @@ def little_scratch(monkeypatch):
 
 @pytest.fixture
 def passes(monkeypatch, little_scratch):
-    """Forces the dequantizing route, and logs b's passes."""
+    """Forces dequantizing first, and logs b's passes."""
     log, dequantize = [], triton_backend.dequantize
 
     def logged(out, *arguments, **needed):

@@ -1,4 +1,4 @@
-"""The Hopper kernel that decodes an FP4 b in registers."""
+"""Hopper's mixed-input kernel, which converts an FP4 b in registers."""
 
 from dataclasses import replace
 

@@ -53,7 +53,7 @@ def test_every_config_that_can_be_chosen_fits_the_sm(name):
         # The queue, the stages and the accumulators have two barriers a slot, and c's slots one.
         barriers = 2 * (2 + shared.stages + 2) + 4 * shared.buffers.load_stages
         assert 8 * barriers + 2 * 32 + 4 <= shared.bytes - shared.control_at
-        assert all(panel.bytes % 1024 == 0 for panel in operand_layouts(variant))
+        assert all(layout.bytes % 1024 == 0 for layout in operand_layouts(variant))
 
         tensor = resources.TensorMemory.of(variant)
         assert tensor.allocated in (128, 256, 512)

@@ -60,7 +60,7 @@ def test_split_k_of_ragged_rows_with_a_backward_epilogue():
     run(ops.gemm_dact, a, b, randn(45, 160), "swiglu", **terms, config=config)
 
 
-def test_split_k_of_ragged_depths():
+def test_split_k_of_ragged_k():
     a, b = operands(24, 16, 90, majors=("col", "row"))
     run(ops.gemm, a, b, cu_seqlens_k=cumulative([70, 0, 13]), config={**SMALL, "split_k": 3})
 

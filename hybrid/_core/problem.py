@@ -159,5 +159,7 @@ class Problem:
             size = source if gathered and name in ("a", "a_scales") else extent
             if format := formats.get(name):
                 size = format.scale_shape(size, k)[0]
+                if layout.rows == 1 < size:  # one row has stride 0. A layer's scales are contiguous
+                    layout = layout._replace(row_stride=layout.cols)
             layouts[name] = layout._replace(**{"cols" if axes[-1] == axis else "rows": size})
         return replace(self, m=m, k=k, layouts=self.layouts._replace(**layouts))

@@ -73,6 +73,17 @@ def test_a_quantized_plan_serves_other_counts(format, activation_format, backend
         assert_same_bits(result, run(tokens))
 
 
+def test_scales_may_gain_a_block_of_rows_within_a_bucket(backend, monkeypatch):
+    w1, w2 = weights("fp8_128x128", 6, 256, 128), weights("fp8_128x128", 6, 128, 128)
+    # With six choices each, these counts make 126 and 144 rows.
+    first, second = (moe_inputs(n, 6, 6, hidden=128) | {"w1": w1, "w2": w2} for n in (21, 24))
+    forget_plans(monkeypatch)
+    alone = ops.moe(**second, activation_format="fp8_128x128")
+    forget_plans(monkeypatch)
+    ops.moe(**first, activation_format="fp8_128x128")
+    assert_same_bits(ops.moe(**second, activation_format="fp8_128x128"), alone)
+
+
 def test_a_planned_layer_still_refuses_counts_that_disagree():
     inputs = moe_inputs(72)
     ops.moe(**inputs)

@@ -72,7 +72,7 @@ def empty(request: Request, problem: Problem) -> Plan:
 
 def light_step(what: str, gemm: Plan, declined: dict[str, str]) -> Decision:
     """A pass of the quantizer beside `gemm`, which is Triton's under any GPU backend."""
-    backend = next(step.backend for step in gemm.steps if step.config)
+    backend = next((step for step in gemm.steps if step.config), gemm.steps[0]).backend
     return Decision(what, "torch" if backend == "torch" else "triton", None, declined)
 
 

@@ -21,6 +21,14 @@ def assert_quantized(got, exact, format):
     assert errors.norm() <= 1.05 * least.norm()
 
 
+def test_an_empty_result_still_signals():
+    signals = indices([0, 0])
+    call = {"masked_m": indices([0, 0]), "signals": signals, "sm_count": 1, "quantize_to": "mxfp8"}
+    _, postact = ops.gemm_act(randn(2, 0, 64), randn(2, 64, 64), "relu", **call)
+    assert postact.shape == (2, 0, 64)
+    assert signals.tolist() == [1, 1]
+
+
 @pytest.mark.parametrize("format", NAMES)
 def test_postact_is_the_next_operand(backend, format):
     a, b = operands(139, 768, 64)

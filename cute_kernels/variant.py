@@ -44,6 +44,7 @@ class Variant:
     gate_interleave: int | None = None
     symmetric: bool = False
     split_k: bool = False  # out holds one partial product per slice of K and group
+    long_sum: bool = False  # K is summed in two levels, if the tile leaves registers for that
     format: Format = UNSCALED  # of a and b
     quantize_to: OutputFormat | None = None  # of postact, or of out in "dact"
 

@@ -1,6 +1,7 @@
 """Fixtures and markers that every test folder shares."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,7 @@ MARKERS = {
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores Ctrl-C
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
 

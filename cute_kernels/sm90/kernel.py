@@ -43,7 +43,9 @@ from .resources import (
     plan_smem,
     promotes,
     registers,
+    sums_in_two_levels,
 )
+from .two_level import TwoLevelMainloop
 
 _TMA_WARP, _SCHEDULER_WARP, _FIRST_COPY_WARP = 0, 1, 2
 
@@ -168,7 +170,8 @@ class Sm90Kernel:
             mainloop = MixedInputMainloop(self._pipeline, params, index, warps.fragments)
         else:
             fragments = WarpgroupFragments(cute.arch.thread_idx()[0] & (WARPGROUP_THREADS - 1))
-            mainloop = (PromotingMainloop if promotes(variant) else Mainloop)(
+            plain = TwoLevelMainloop if sums_in_two_levels(variant) else Mainloop
+            mainloop = (PromotingMainloop if promotes(variant) else plain)(
                 self._pipeline, first_row, warps.blocks, fragments, epilogue.deferred
             )
         order = OrderBarrier(self._order_barriers, index) if variant.pingpong else None

@@ -36,6 +36,11 @@ def consumer_rows(variant: Variant) -> int:
     return variant.tile_m if whole else variant.tile_m // CONSUMERS
 
 
+def sums_in_two_levels(variant: Variant) -> bool:
+    """Whether a second accumulator sums chunks of K: see `two_level`."""
+    return variant.long_sum and consumer_rows(variant) * variant.tile_n // 64 <= _MAX_ACCUMULATORS
+
+
 def mma_cols(variant: Variant) -> int:
     """The width of one WGMMA. FP8 halves it where a second accumulator would not fit."""
     blocks = consumer_rows(variant) // BLOCK_ROWS
@@ -89,7 +94,7 @@ def registers(variant: Variant) -> tuple[int, int]:
         return 40, 96
     if variant.format == Fp8Blocks("fixed"):
         return 56, 224
-    tight = consumer_rows(variant) * variant.tile_n > 128 * 128
+    tight = (1 + sums_in_two_levels(variant)) * consumer_rows(variant) * variant.tile_n > 128 * 128
     return (24, 240) if tight and not variant.uses_copy_warps else (40, 232)
 
 

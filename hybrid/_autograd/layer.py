@@ -93,7 +93,7 @@ def _define_backward(layer: Layer) -> Any:
 
     def flops(wanted: list[bool], grad: Tensor, kept: list[Tensor], *call: Any) -> int:
         needs, (first, second) = LayerInputs._make(wanted), _flops(*_to_call(call), grad.shape[0])
-        through_w2 = needs.x or needs.w1 or needs.b1 or needs.topk_weights
+        through_w2 = needs.x or needs.w1 or needs.b1
         return first * (needs.x + needs.w1) + second * (through_w2 + needs.w2)
 
     schema = f"(bool[] needs, Tensor grad, Tensor[] kept, {_CALL_SCHEMA}) -> Tensor[]"

@@ -12,12 +12,14 @@ class Architecture(NamedTuple):
         name: the compiler's target.
         example: a GPU that has it, which stands in when compiling ahead of time.
         proven: whether the kernel has run on one. If not, it waits for the selftest to pass.
+        long_sums: whether the kernel can sum K in two levels. If not, Triton runs long sums.
     """
 
     name: str
     backend: str
     example: Device
-    proven: bool
+    proven: bool = False
+    long_sums: bool = False
 
     def describes(self, device: Device) -> bool:
         return (device.kind, device.capability) == ("cuda", self.example.capability)
@@ -30,9 +32,11 @@ def _gpu(name: str, capability: tuple[int, int], sm_count: int, l2_mib: int) -> 
 ARCHITECTURES = {
     row.name: row
     for row in (
-        Architecture("sm_90a", "cute_sm90", _gpu("H100", (9, 0), 132, 50), proven=True),
-        Architecture("sm_100a", "cute_sm100", _gpu("B200", (10, 0), 148, 126), proven=False),
-        Architecture("sm_103a", "cute_sm100", _gpu("B300", (10, 3), 148, 126), proven=False),
+        Architecture(
+            "sm_90a", "cute_sm90", _gpu("H100", (9, 0), 132, 50), proven=True, long_sums=True
+        ),
+        Architecture("sm_100a", "cute_sm100", _gpu("B200", (10, 0), 148, 126)),
+        Architecture("sm_103a", "cute_sm100", _gpu("B300", (10, 3), 148, 126)),
     )
 }
 CUTE_BACKENDS = tuple(dict.fromkeys(row.backend for row in ARCHITECTURES.values()))

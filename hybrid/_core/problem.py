@@ -15,6 +15,8 @@ from .formats import Format
 from .operands import OPERANDS, Operands
 
 TMA_ALIGNMENT = 16  # bytes, of a matrix's first element and of its strides
+# By the result's dtype. Tensor cores truncate, and lose up to 3e-9 of a sum for each of its terms.
+_LONG_K = {torch.float32: 2**15, torch.float16: 2**16, torch.bfloat16: 2**19}
 
 # What may change between the launches of one plan: M, K, and a's extent before a gather.
 Sizes = tuple[int, int, int]
@@ -129,6 +131,18 @@ class Problem:
     def has_halves(self) -> bool:
         """Whether gate and up are the two halves of a matrix's columns."""
         return self.activation.gated and self.gate_interleave is None
+
+    @property
+    def long_sum(self) -> bool:
+        """Whether K is so long that the error of one accumulator would show in the result.
+
+        The bound is PyTorch's error, which is less where it splits K to fill the GPU.
+        """
+        if self.b_format:
+            return False
+        dtype = (self.layouts.out or self.layouts.postact).dtype
+        small = self.m * self.n < self.sm_count * 128 * 128
+        return self.k > (4096 if small and dtype is torch.float32 else _LONG_K.get(dtype, self.k))
 
     @property
     def quantized_result(self) -> str:

@@ -72,6 +72,13 @@ def unavailable(name: str, device: Device, forced: str | None) -> str | None:
     return reason
 
 
+def _inaccurate(problem: Problem, device: Device) -> str | None:
+    architecture = architecture_of(device)
+    if architecture and not architecture.long_sums and problem.long_sum:
+        return "one accumulator would lose accuracy over so long a K"
+    return None
+
+
 def decide(
     op: str, problem: Problem, device: Device, wanted: GemmConfig, forced: str | None
 ) -> Decision:
@@ -92,6 +99,8 @@ def decide(
             declined[name] = f"{forced} is forced"
             continue
         reason = unavailable(name, device, forced)
+        if not (reason or forced) and name in CUTE_BACKENDS:
+            reason = _inaccurate(problem, device)
         reason = reason or _backends.adapter(name).decline(problem, device, wanted)
         if reason is None:
             config = next(_backends.adapter(name).candidates(problem, device, wanted))

@@ -9,6 +9,7 @@ from torch import Tensor
 from hybrid._autograd.autocast import autocast, autocast_disabled
 from hybrid._autograd.modes import first_order_only, traced
 from hybrid._core.checks import check_offsets, check_shape, check_tensor
+from hybrid._core.memory import check_memory
 from hybrid._core.operands import FLOATS, INDICES
 from hybrid._core.settings import checking_indices, forced_backend
 
@@ -82,7 +83,12 @@ def _check(a: Tensor, b: Tensor, offs: Any, bias: Any) -> None:
     if bias is not None:
         check_tensor("bias", bias, FLOATS, a.device)
         check_shape("bias", bias, (n,), (n,) if a.ndim > b.ndim else (groups, n))
-    if offs is not None and not traced(offs) and checking_indices():
+    if offs is None or traced(a, b, offs, bias):
+        return
+    for name, tensor in (("a", a), ("b", b), ("offs", offs), ("bias", bias)):
+        if tensor is not None:  # PyTorch's own copies would read freed memory
+            check_memory(name, tensor, may_be_negated=True)
+    if checking_indices():
         check_offsets("offs", offs, n if a.ndim == 3 else a.shape[0 if b.ndim == 3 else 1])
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hybrid._autograd import light
-from hybrid._autograd.modes import refuse_backward
+from hybrid._autograd.modes import refuse_backward, refuse_transforms
 from hybrid._core.checks import check_count, check_shape, check_tensor
 from hybrid._core.formats import E4M3, E8M0, swizzled_shape
 from hybrid._core.operands import INDICES
@@ -28,6 +28,7 @@ def swizzle_scales(
             swizzled on its own, and group g starts at index ``cu_seqlens_m[g] // 128 + g`` of the
             first dimension, which has ⌈rows/128⌉ + G - 1 entries.
     """
+    refuse_transforms()
     check_tensor("scales", scales, _BYTES)
     if scales.ndim < 2:
         raise ValueError(f"scales has shape {tuple(scales.shape)}; expected at least 2 dimensions")
@@ -49,6 +50,7 @@ def unswizzle_scales(
 
     `swizzled` may also be the flat bytes of one matrix. Rows outside every group are zero.
     """
+    refuse_transforms()
     check_tensor("swizzled", swizzled, _BYTES)
     check_count("rows", rows, 0)
     check_count("cols", cols, 0)

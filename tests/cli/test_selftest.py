@@ -63,10 +63,10 @@ def test_a_backend_that_cannot_run_fails():
     assert outcome.result == "FAIL" and "compute capability 9.0" in outcome.detail
 
 
-def test_each_gpu_tests_its_tuned_backend():
+def test_each_gpu_tests_its_best_backend():
     expected = {(8, 0): "triton", (9, 0): "cute_sm90", (10, 3): "cute_sm100", (12, 0): "triton"}
-    assert {c: selftest.tuned_backend(Device("cuda", capability=c)) for c in expected} == expected
-    assert selftest.tuned_backend(Device("hip", capability=(9, 0))) == "triton"
+    assert {c: selftest.best_backend(Device("cuda", capability=c)) for c in expected} == expected
+    assert selftest.best_backend(Device("hip", capability=(9, 0))) == "triton"
 
 
 @pytest.mark.parametrize(
@@ -112,4 +112,4 @@ def test_a_record_holds_for_one_gpu_model_and_one_set_of_versions(monkeypatch, o
 def test_the_command(device):
     command = [sys.executable, "-m", "hybrid", "selftest", "--families", "few_rows"]
     row = subprocess.check_output(command, text=True).split("few_rows")[1].split()
-    assert row[:2] == [selftest.tuned_backend(selftest.describe(device)), "pass"]
+    assert row[:2] == [selftest.best_backend(selftest.describe(device)), "pass"]

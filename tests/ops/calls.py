@@ -182,9 +182,8 @@ class Case:
             batch = (BATCH,) if self.grouping == "batch" else ()
             a, b, outside = make_a(*batch, m, k), make_b(*batch, k, n), none_outside(*batch, m)
         if self.has("group_order"):
-            kwargs["group_order"] = torch.randperm(
-                len(self.lengths) if self.lengths else len(b), device=DEVICE
-            ).to(index_dtype)
+            groups = len(b) if b.ndim == 3 else len(self.lengths)
+            kwargs["group_order"] = torch.randperm(groups, device=DEVICE).to(index_dtype)
         return a, b, kwargs, outside
 
     def _per_group(self, groups, n):

@@ -18,6 +18,7 @@ from .quantized import apply_global_scales, open_any_a, open_quantized, quantize
 from .tiles import Tiling, WorkTile, accumulator_columns, count_tiles, locate, signal_if_last
 
 _PARTIALS_IN_FLIGHT = tl.constexpr(8192)  # elements, which is 64 registers in each of 128 threads
+_CHUNK_K = tl.constexpr(512)
 
 
 @triton.jit
@@ -144,6 +145,11 @@ def gemm_kernel(
             acc = _sum_partials(
                 partials, partial_layout, split_stride, tiling.splits, rows, (cols, live), V
             )
+        elif V.long_sum:
+            acc = _zeros(V.tile_m, V.tile_n)
+            for begin in range(k_begin, k_end, _CHUNK_K):
+                end = tl.minimum(begin + _CHUNK_K, k_end)
+                acc += _mainloop(mainloop_args, mainloop_layouts, rows, (cols, live), begin, end, V)
         elif a_descriptor is not None:
             acc = _tma_mainloop(a_descriptor, b_descriptor, tile, k_begin, k_end, V)
         else:

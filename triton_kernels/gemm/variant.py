@@ -29,6 +29,7 @@ class Variant:
     gated: bool = False
     interleave: int | None = None
     tf32: bool = False
+    long_sum: bool = False  # chunks of K are multiplied apart, and a second accumulator sums them
     multiplies: bool = True  # or else it reads split-K partials
     finishes: bool = True  # or else it writes split-K partials
     a: OperandFormat | None = None

@@ -1,6 +1,7 @@
 """The kernel variant that a supported `Problem` needs. No DSL import."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -63,5 +64,6 @@ def configured(variant: Variant, config: GemmConfig) -> Variant:
     if config.split_k != 1:
         kept = {name: getattr(variant.operands, name) for name in (*_INPUTS, "table")}
         operands = kernel.Operands(out=kernel.Storage("float32"), **kept)
-        variant = Variant(operands, ACTIVATIONS[None], split_k=True, format=variant.format)
+        mainloop: dict[str, Any] = {"format": variant.format, "long_sum": variant.long_sum}
+        variant = Variant(operands, ACTIVATIONS[None], split_k=True, **mainloop)
     return replace(variant, **{knob: getattr(config, knob) for knob in TILE_KNOBS})

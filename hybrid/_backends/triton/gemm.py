@@ -89,8 +89,8 @@ def _plan(problem: Problem, device: Device, config: GemmConfig) -> FixedLaunch:
     has_tf32 = device.capability >= (8, 0) if device.kind == "cuda" else device.capability == (9, 4)
     tf32 = problem.allow_tf32 and problem.layouts.a.dtype == torch.float32 and has_tf32
 
-    quantized = variant_fields(problem, device, tile.m)
-    variant = _variant(problem, tile, cta.warps, tf32=tf32, finishes=splits == 1, **quantized)
+    flags = variant_fields(problem, device, tile.m) | {"tf32": tf32, "long_sum": problem.long_sum}
+    variant = _variant(problem, tile, cta.warps, finishes=splits == 1, **flags)
     if transport.loads:
         variant = replace(
             variant,

@@ -84,6 +84,11 @@ def _has_wide_stores(problem: Problem) -> bool:
     return all(_vectorised(x, problem.grouping.ragged_rows, False) for x in matrices if x)
 
 
+def _needs_registers(problem: Problem) -> bool:
+    """Whether a tile's worth goes to the preactivation, or to a second accumulator."""
+    return problem.epilogue is Epilogue.DACT or problem.long_sum
+
+
 def _bytes_per_value(matrix: Matrix, format: Format | None) -> float:
     if format is None:
         return matrix.dtype.itemsize
@@ -149,9 +154,7 @@ def resources(problem: Problem, device: Device, tile: TileShape) -> Resources:
         return buffers and min(buffers + in_registers, 2 if device.kind == "hip" else 4)
 
     # Two CTAs of four warps hide each other's epilogues, if their registers and buffers fit.
-    crowded = (
-        _is_lean(problem) or not _has_wide_stores(problem) or problem.epilogue is Epilogue.DACT
-    )
+    crowded = _is_lean(problem) or not _has_wide_stores(problem) or _needs_registers(problem)
     area = tile.m * tile.n
     if area <= (64 if crowded else 128) * 128 and stages_within(shared_memory // 2) >= 3:
         warps, stages, ctas_per_sm = 4, stages_within(shared_memory // 2), 2
@@ -165,7 +168,12 @@ def resources(problem: Problem, device: Device, tile: TileShape) -> Resources:
 def choose_transport(problem: Problem, device: Device, tile: TileShape, splits: int) -> Transport:
     """Small tiles serve problems that are bound by the host, where descriptors take time."""
     _, stages, ctas_per_sm = resources(problem, device, tile)
-    if tile.m * tile.n < 128 * 128 or stages < 3 or not can_load(problem, device):
+    if (
+        tile.m * tile.n < 128 * 128
+        or stages < 3
+        or problem.long_sum
+        or not can_load(problem, device)
+    ):
         return POINTERS
     # Warps share a short tile's rows, and would need more shared memory to split it into subtiles.
     if splits > 1 or tile.m < 128 or not (problem.layouts.out and can_store(problem)):
@@ -238,7 +246,7 @@ def candidate_tiles(problem: Problem, device: Device, wanted: GemmConfig) -> lis
     if problem.b_format:
         tiles = _quantized_tiles(problem, device)
     roomy = device.shared_memory >= 160 << 10 and _has_wide_stores(problem)
-    if not roomy or problem.epilogue is Epilogue.DACT:
+    if not roomy or _needs_registers(problem):
         tiles = tuple(tile for tile in tiles if tile[1] <= 128)
     fixed = (
         TileShape(wanted.tile_m or m, wanted.tile_n or n, wanted.tile_k or k) for m, n, k in tiles

@@ -100,6 +100,10 @@ def _columns_are_independent(problem: Problem) -> bool:
 
 def _some_groups(problem: Problem, first: int, count: int) -> Chunk:
     part = replace(problem, groups=count).with_layouts(group_order=None, table=None)
+    if extents := problem.layouts.extents:
+        part = part.with_layouts(
+            extents=extents._replace(cols=extents.cols - problem.groups + count)
+        )
     if problem.grouping is Grouping.VARLEN_M:
         part = replace(part, zero_padding=())
     return _Groups(part, slice(first, first + count))

@@ -6,16 +6,17 @@ import subprocess
 from functools import partial
 
 import pytest
+import torch
 import triton
 
-from hybrid import GemmConfig, explain
+from hybrid import GemmConfig, explain, ops
 from hybrid._backends.cute import sm90 as cute_sm90
 from hybrid._cli.dry_run import kernels, problems
 from hybrid._core.architectures import ARCHITECTURES
 from hybrid._core.operands import Operands
-from hybrid.cute_kernels.sm90.resources import is_mixed_input
+from hybrid.cute_kernels.sm90.resources import is_mixed_input, sums_in_two_levels
 
-from .families import FAMILIES, QUANTIZED, ints
+from .families import FAMILIES, QUANTIZED, ints, x
 
 pytest.importorskip("cutlass")
 pytestmark = [pytest.mark.offline, pytest.mark.filterwarnings("error::DeprecationWarning")]
@@ -57,6 +58,15 @@ def test_the_chosen_quantized_kernel_neither_spills_nor_serialises(family, tmp_p
     gemm = explain(QUANTIZED[family], 8192, 8).steps[-1]
     assert gemm.backend == "cute_sm90" and (gemm.problem.b_format or gemm.problem.quantize_to)
     assert_good_code(cute_sm90.variant(gemm.problem, gemm.config), tmp_path)
+
+
+def test_a_long_sum_neither_spills_nor_serialises(tmp_path):
+    def call():
+        ops.gemm(x(8192, 2**16), x(6144, 2**16).T, out_dtype=torch.float32)
+
+    (variant,) = kernels(call, HOPPER, any_size=False)
+    assert sums_in_two_levels(variant)
+    assert_good_code(variant, tmp_path)
 
 
 class Requested(Exception):

@@ -61,6 +61,7 @@ CASES = {
     "alternating": lambda: ops.gemm_act(x(N, N), x(N, N).T, "geglu", gate_interleave=1, bias=x(N)),
     "masked": lambda: ops.gemm(x(8, 512, N), x(8, N, N).mT, masked_m=ints(8), signals=ints(8)),
     "symmetric": lambda: ops.gemm_symmetric(x(2 * N, N)),
+    "long_sum": lambda: ops.gemm(x(16 * N, N).T, x(16 * N, N), out_dtype=torch.float32),
     "activation": lambda: [
         (
             ops.activation(x(N, N), "swiglu", gate_interleave=interleave),

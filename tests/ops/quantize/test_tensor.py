@@ -166,7 +166,7 @@ def test_opcheck():
     offsets = indices([0, 2, 5])
     swizzled = ops.swizzle_scales(raw[1][0], cu_seqlens_m=offsets)
     torch.library.opcheck(torch.ops.hybrid.quantize, (x, "nvfp4", True, name))
-    torch.library.opcheck(torch.ops.hybrid.dequantize, (*raw, "nvfp4", HALF, name))
+    torch.library.opcheck(torch.ops.hybrid.dequantize, (raw[0], "nvfp4", HALF, *raw[1:], name))
     torch.library.opcheck(torch.ops.hybrid.swizzle_scales, (raw[1][0], offsets, name))
     torch.library.opcheck(torch.ops.hybrid.unswizzle_scales, (swizzled, 5, 24, offsets, name))
 

@@ -42,6 +42,15 @@ DEFAULTS = _configs(
         (64, 32, 128, True): [_ALONE],
     }
 )
+LONG_SUM_DEFAULTS = _configs(  # these leave registers for a second accumulator
+    {
+        (128, 192, 64, False): [_ALONG_M, _ALONE],
+        (128, 128, 64, False): [_ALONE],
+        (64, 128, 64, True): [_ALONE],
+        (64, 64, 128, True): [_ALONE],
+        (64, 32, 128, True): [_ALONE],
+    }
+)
 FP8_DEFAULTS = _configs(
     {
         (128, 256, 128, False): [_ALONG_M, _ALONG_N, _ALONE],
@@ -63,6 +72,16 @@ _SPLITS = (1, 2, 4, 8, 16)
 _SPLIT_TILE_N = (64, 128)  # other tiles gain too little from a split to be worth a kernel
 
 
+def _defaults(needed: Variant, pinned: bool) -> list[GemmConfig]:
+    if is_mixed_input(needed):
+        return FP4_DEFAULTS
+    if promotes(needed):
+        return FP8_DEFAULTS
+    if needed.long_sum:  # a caller's choice of tile holds, whatever it leaves room for
+        return LONG_SUM_DEFAULTS + DEFAULTS if pinned else LONG_SUM_DEFAULTS
+    return DEFAULTS
+
+
 @lru_cache(maxsize=4096)
 def _candidates(
     needed: Variant, wanted: GemmConfig, splittable: bool, sm_limit: int
@@ -73,10 +92,7 @@ def _candidates(
     }
     splits = (wanted.split_k,) if wanted.split_k else _SPLITS if splittable else (1,)
     found, reason = {}, None
-    defaults = (
-        FP4_DEFAULTS if is_mixed_input(needed) else FP8_DEFAULTS if promotes(needed) else DEFAULTS
-    )
-    for default, split_k in product(defaults, splits):
+    for default, split_k in product(_defaults(needed, pinned=bool(fixed)), splits):
         config = replace(default, **fixed, split_k=split_k)
         small = default.tile_n in _SPLIT_TILE_N and default.cluster_n == 1
         if split_k > 1 and not (small or wanted.split_k):
@@ -96,7 +112,7 @@ def _candidates(
 def _untiled(problem: Problem) -> Variant:
     format = kernel_format(problem)
     assert not isinstance(format, str)
-    return untiled(problem, format)
+    return replace(untiled(problem, format), long_sum=problem.long_sum)
 
 
 def variant(problem: Problem, config: GemmConfig) -> Variant:

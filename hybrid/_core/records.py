@@ -13,15 +13,19 @@ from hybrid.cute_kernels.footprint import folder, sources
 from .device import Device
 
 _PACKAGES = ("hybrid-kernels", "torch", "triton", "nvidia-cutlass-dsl", "apache-tvm-ffi")
+# ROCm's and nightly builds of PyTorch bring Triton under other names.
+_ALIASES = {"triton": ("triton-rocm", "pytorch-triton-rocm", "pytorch-triton")}
+
+
+def _version(package: str) -> str:
+    names = (package, *_ALIASES.get(package, ()))
+    return next((d.version for name in names for d in distributions(name=name)), "not installed")
 
 
 @cache
 def versions() -> dict[str, str]:
     """Read from the packages' metadata, so that none of them is imported."""
-    return {
-        package: next((found.version for found in distributions(name=package)), "not installed")
-        for package in _PACKAGES
-    }
+    return {package: _version(package) for package in _PACKAGES}
 
 
 def record_path(kind: str, device: Device, subject: str = "") -> Path:

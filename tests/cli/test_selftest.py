@@ -108,6 +108,17 @@ def test_a_record_holds_for_one_gpu_model_and_one_set_of_versions(monkeypatch, o
     assert not passed(B200)
 
 
+@pytest.mark.parametrize("name", ["triton", "triton_rocm", "pytorch_triton_rocm", "pytorch_triton"])
+def test_triton_is_found_under_each_of_its_names(name, tmp_path, monkeypatch):
+    installed = tmp_path / f"{name}-9.8.7.dist-info"
+    installed.mkdir()
+    (installed / "METADATA").write_text(f"Name: {name}\nVersion: 9.8.7\n")
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "path", [str(tmp_path)])
+        found = _records.versions.__wrapped__()
+    assert (found["triton"], found["torch"]) == ("9.8.7", "not installed")
+
+
 @pytest.mark.timeout(240)
 def test_the_command(device):
     command = [sys.executable, "-m", "hybrid", "selftest", "--families", "few_rows"]

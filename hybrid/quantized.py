@@ -151,10 +151,9 @@ class QuantizedTensor:
         computed = torch.float32 if dtype == torch.float64 else dtype
         scales, backend = (self._scales, self._global_scale), light_backend(self.device, backend)
         with torch.no_grad():
-            values = light.dequantize(self._data, self._format, computed, *scales, backend).to(
-                dtype
-            )
-        values = refuse_backward("QuantizedTensor.dequantize", values, self._history, *scales)
+            values = light.dequantize(self._data, self._format, computed, *scales, backend)
+        what = "QuantizedTensor.dequantize"
+        values = refuse_backward(what, values.to(dtype), self._history, *scales)
         return values.mT if self._transposed else values
 
     def __len__(self) -> int:

@@ -84,7 +84,7 @@ def needs_grad(*tensors: Any) -> bool:
 
 def _has_tangent(tensors: tuple[Any, ...]) -> bool:
     if not is_compiling() and below_autograd():
-        return False  # inside a layer's torch.library op, where unpack_dual would fail
+        return False  # inside a torch.library op, where unpack_dual would fail
     return any(
         isinstance(t, Tensor) and forward_ad.unpack_dual(t).tangent is not None for t in tensors
     )

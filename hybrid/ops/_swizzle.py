@@ -59,10 +59,8 @@ def unswizzle_scales(
     groups = 1 if cu_seqlens_m is None else cu_seqlens_m.shape[0] - 1
     shape = swizzled_shape((*batch, rows, cols), groups)
     check_shape("swizzled", swizzled, shape, (math.prod(shape[-5:]),))
-    raw, backend = (
-        swizzled.view(torch.uint8).reshape(shape),
-        light_backend(swizzled.device, backend),
-    )
+    raw = swizzled.view(torch.uint8).reshape(shape)
+    backend = light_backend(swizzled.device, backend)
     out = light.unswizzle_scales(raw, rows, cols, cu_seqlens_m, backend)
     return refuse_backward("ops.unswizzle_scales", out.view(swizzled.dtype), swizzled)
 

@@ -20,6 +20,7 @@ from hybrid.config import GemmConfig
 
 from . import activations
 from .quantization import dequantize
+from .routing import gather
 
 _ALL = slice(None)
 
@@ -81,14 +82,6 @@ def _of_group(problem: Problem, operands: Operands, group: int) -> Operands:
     return operands._replace(**{"c": None, **views})
 
 
-def _gather(matrix: Tensor, index: Tensor) -> Tensor:
-    """``matrix[index]``, with zeros for an index outside it."""
-    if len(matrix) == 0:
-        return matrix.new_zeros(len(index), matrix.shape[1])
-    clamped = index.long().clamp(0, len(matrix) - 1)
-    return torch.where((clamped == index)[:, None], matrix[clamped], 0.0)
-
-
 def _values(data: Tensor, scales: Tensor, global_scale: Any, format: Format) -> Tensor:
     """A quantized matrix that has K last, in fp32."""
     out = data.new_empty(len(data), data.shape[1] * format.element.per_byte, dtype=torch.float32)
@@ -105,9 +98,9 @@ def _product(problem: Problem, x: Operands, rows: slice, ks: slice) -> Tensor:
     if x.a_idx is None:
         a = a[rows, ks]
     elif problem.grouping is Grouping.VARLEN_M:
-        a = _gather(a, x.a_idx[rows])
+        a = gather(a, x.a_idx[rows])
     else:
-        a = _gather(a.T, x.a_idx[ks]).T
+        a = gather(a.T, x.a_idx[ks]).T
     return (a.float() @ b[ks].float()) * x.alpha
 
 

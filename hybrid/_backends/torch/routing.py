@@ -5,17 +5,18 @@ is trusted.
 """
 
 import torch
+from torch import Tensor
 
 
-def cu_seqlens(lengths: torch.Tensor) -> torch.Tensor:
+def cu_seqlens(lengths: Tensor) -> Tensor:
     limit = torch.iinfo(torch.int32).max
     ends = lengths.clamp(0, limit).cumsum(0).clamp(max=limit)
     return torch.nn.functional.pad(ends, (1, 0)).int()
 
 
 def route(
-    topk_ids: torch.Tensor, num_experts: int, table: torch.Tensor | None = None
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    topk_ids: Tensor, num_experts: int, table: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """As `ops.route`. It also fills the schedule table, which this backend's GEMM does not read."""
     ids = topk_ids.flatten().long()
     valid = (ids >= 0) & (ids < num_experts)
@@ -28,41 +29,43 @@ def route(
     return boundaries.int(), tokens.int(), rows.int().view(topk_ids.shape)
 
 
-def _take(values: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    """``values[rows]`` in fp32, where row -1 is zeros."""
-    return torch.cat([values, values.new_zeros(1, *values.shape[1:])])[rows].float()
+def gather(values: Tensor, index: Tensor) -> Tensor:
+    """``values[index]`` in fp32, with zeros for an index outside it."""
+    if len(values) == 0:
+        return values.new_zeros(*index.shape, *values.shape[1:], dtype=torch.float32)
+    clamped = index.long().clamp(0, len(values) - 1)
+    outside = (clamped != index).reshape(*index.shape, *[1] * (values.ndim - 1))
+    return values[clamped].float().masked_fill(outside, 0)
 
 
-def combine(y: torch.Tensor, rows: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+def combine(y: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
     """For each token, the sum of its rows of `y`, each times its entry of the (T, k) `weights`."""
-    chosen = _take(y, rows)
+    chosen = gather(y, rows)
     if weights is not None:
         chosen *= weights.where(rows >= 0, 0)[..., None]
     return chosen.sum(1).to(y.dtype)
 
 
-def sort_weights(weights: torch.Tensor, rows: torch.Tensor, count: int) -> torch.Tensor:
+def sort_weights(weights: Tensor, rows: Tensor, count: int) -> Tensor:
     """The fp32 weight of each of `count` sorted rows. Unused rows are left uninitialised."""
     out = weights.new_empty(count + 1, dtype=torch.float32)  # skipped choices land in the last
     out[rows] = weights.float()
     return out[:count]
 
 
-def unsort(values: torch.Tensor, rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def unsort(values: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
     """Each choice's entry of `values`, which has one per sorted row, or 0 for a skipped choice."""
-    return _take(values, rows).to(dtype)
+    return gather(values, rows).to(dtype)
 
 
-def bias_dots(x: torch.Tensor, bias: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+def bias_dots(x: Tensor, bias: Tensor, ids: Tensor) -> Tensor:
     """``x[t] · bias[ids[t, j]]`` in fp32, or 0 for an id out of range."""
     chosen = (ids >= 0) & (ids < len(bias))
     dots = (x.float() @ bias.float().T).gather(1, ids.where(chosen, 0).long())
     return dots.where(chosen, 0)
 
 
-def group_sums(
-    x: torch.Tensor, cu_seqlens: torch.Tensor, idx: torch.Tensor | None, scale: torch.Tensor | None
-) -> torch.Tensor:
+def group_sums(x: Tensor, cu_seqlens: Tensor, idx: Tensor | None, scale: Tensor | None) -> Tensor:
     """The (G, N) fp32 sums of each group's rows of ``scale[:, None] * x[idx]``."""
     bounds = cu_seqlens.tolist()
     out = x.new_empty(len(bounds) - 1, x.shape[1], dtype=torch.float32)

@@ -20,7 +20,7 @@ _PLANS = 1024
 
 def _flatten(x: torch.Tensor) -> torch.Tensor:
     """A 2-D view, or a copy if the leading dimensions have no common stride."""
-    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1] if x.dim() else 1)
+    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 @lru_cache(_PLANS)

@@ -25,18 +25,13 @@ def is_column_major(matrix: Matrix) -> bool:
     return matrix.col_stride != 1
 
 
-def _shape_and_strides(matrix: Matrix, groups: int) -> tuple[list[int], list[int]]:
-    """The shape and strides of (matrices, lines, elements of a line)."""
-    shape, strides = [matrix.rows, matrix.cols], [matrix.row_stride, matrix.col_stride]
-    if is_column_major(matrix):
-        shape, strides = shape[::-1], strides[::-1]
-    if matrix.group_stride:
-        return [groups, *shape], [matrix.group_stride, *strides]
-    return [1, *shape], [shape[0] * strides[0], *strides]
+def _lines(matrix: Matrix) -> Matrix:
+    """The matrix with its contiguous lines as rows."""
+    return matrix.transposed if is_column_major(matrix) else matrix
 
 
 def _is_addressable(matrix: Matrix) -> bool:
-    lines = matrix.transposed if is_column_major(matrix) else matrix
+    lines = _lines(matrix)
     overlap = lines.row_stride < lines.cols
     return lines.tma_addressable(True) and lines.rows * lines.cols > 0 and not overlap
 
@@ -76,7 +71,10 @@ def can_store(problem: Problem) -> bool:
 
 def _describer(matrix: Matrix, groups: int, rows: int, cols: int) -> Callable[[Any], Descriptor]:
     """Describes tensors that are laid out as `matrix`, for tiles of `rows` by `cols`."""
-    shape, strides = _shape_and_strides(matrix, groups)
+    lines = _lines(matrix)
+    shape = [groups if lines.group_stride else 1, lines.rows, lines.cols]
+    group_stride = lines.group_stride or lines.rows * lines.row_stride
+    strides = [group_stride, lines.row_stride, lines.col_stride]
     box = [1, cols, rows] if is_column_major(matrix) else [1, rows, cols]
     return lambda tensor: Descriptor(tensor, shape, strides, box)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hybrid._core.call import value_shape
+from hybrid._core.torch_internals import direct_apply
 from hybrid._plan.dispatch import Decision
 from hybrid._plan.layers.dry_run import DryRun
 from hybrid._plan.layers.layer import (
@@ -24,10 +25,11 @@ from hybrid._plan.layers.layer import (
 
 from .autocast import autocast_disabled
 from .library import define_op, options_schema, tensors_schema
-from .modes import first_order_only, needs_grad, refuse_backward, traced
+from .modes import first_order_only, needs_grad, plain_eager, refuse_backward, traced
 
 _CALL_SCHEMA = f"{options_schema(LayerOptions)}, {tensors_schema(LayerInputs._fields)}"
 _INPUTS = len(LayerInputs._fields)
+_make: Any = tuple.__new__  # a NamedTuple's `_make`, with less host time
 
 
 def _to_call(arguments: Sequence[Any]) -> tuple[LayerOptions, LayerInputs]:
@@ -120,9 +122,11 @@ def differentiable(layer: Layer) -> Callable[..., Tensor]:
         if grad is None:
             return others + LayerInputs()
         first_order_only(layer.name, grad)
-        needs, saved = LayerInputs._make(ctx.needs_input_grad[-_INPUTS:]), ctx.saved_tensors
-        inputs, kept = LayerInputs._make(saved[:_INPUTS]), saved[_INPUTS:]
-        if traced(grad) or grad.is_meta:
+        needs, saved = _make(LayerInputs, ctx.needs_input_grad[-_INPUTS:]), ctx.saved_tensors
+        inputs, kept = _make(LayerInputs, saved[:_INPUTS]), saved[_INPUTS:]
+        if plain_eager((grad, *saved)) is not None and not grad.is_meta:
+            return others + run_backward(layer, ctx.options, inputs, grad, kept, needs)
+        if traced(grad, *saved) or grad.is_meta:
             found = iter(backward_op(list(needs), grad, list(kept), *ctx.options, *inputs))
             return others + tuple(next(found) if need else None for need in needs)
         with autocast_disabled(grad.device):
@@ -131,7 +135,7 @@ def differentiable(layer: Layer) -> Callable[..., Tensor]:
     class Function(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, options: LayerOptions, *tensors: Any) -> Tensor:
-            inputs = LayerInputs._make(tensors)
+            inputs = _make(LayerInputs, tensors)
             out, *kept = run_forward(layer, options, inputs, True)
             _save(ctx, options, inputs, kept)
             return out
@@ -148,7 +152,14 @@ def differentiable(layer: Layer) -> Callable[..., Tensor]:
         forward_op, lambda ctx, grads: gradients(ctx, grads[0]), setup_context=setup_context
     )
 
+    apply = direct_apply(Function)
+
     def call(options: LayerOptions, inputs: LayerInputs, *histories: Tensor | None) -> Tensor:
+        keep = None if histories else plain_eager(inputs)
+        if keep is not None and not inputs.x.is_meta:
+            return (
+                apply(options, *inputs) if keep else run_forward(layer, options, inputs, False)[0]
+            )
         keep = needs_grad(*inputs, *histories)
         if keep and histories:
             with torch.no_grad():

@@ -90,16 +90,22 @@ def _has_tangent(tensors: tuple[Any, ...]) -> bool:
     )
 
 
-def plain_eager(a: Any, b: Any) -> bool:
-    """Outside torch.compile: whether no other mode in this file concerns these two tensors."""
-    return (
-        type(a) in PLAIN_TYPES
-        and type(b) in PLAIN_TYPES
-        and not ((a.requires_grad or b.requires_grad) and torch.is_grad_enabled())
-        and not (dispatch_mode_count() or any_autocast_enabled())
-        and not (in_func_transform() or in_jit_trace())
-        and not in_forward_ad()
-    )
+def plain_eager(tensors: tuple[Any, ...]) -> bool | None:
+    """The usual case, in one pass: whether autograd must record a call on these plain tensors.
+
+    None if they are not plain, or if autocast or any other mode in this file is active.
+    """
+    if is_compiling() or dispatch_mode_count() or any_autocast_enabled():
+        return None
+    if in_func_transform() or in_jit_trace() or in_forward_ad():
+        return None
+    trained = False
+    for t in tensors:
+        if t is not None:
+            if type(t) not in PLAIN_TYPES:
+                return None
+            trained = trained or t.requires_grad
+    return trained and torch.is_grad_enabled()
 
 
 def unwritable_reason(tensor: Tensor) -> str | None:

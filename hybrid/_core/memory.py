@@ -19,6 +19,12 @@ def empty_vector(like: Tensor, size: int, dtype: torch.dtype) -> Tensor:
     return like.new_empty((size,), dtype=dtype)
 
 
+def empty_like(like: Tensor) -> Tensor:
+    if like.is_cuda and like.is_contiguous() and not dispatch_mode_count():
+        return empty_strided_cuda(like.shape, like.stride(), like.dtype)
+    return torch.empty_like(like)
+
+
 def check_memory(name: str, tensor: Tensor, may_be_negated: bool = False) -> None:
     """Kernels read memory, so it must exist, and hold the tensor's values."""
     if tensor.is_neg() and not may_be_negated:

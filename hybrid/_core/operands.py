@@ -78,6 +78,14 @@ OUTPUTS = tuple(name for name, operand in OPERANDS.items() if operand.access is 
 RESULTS = tuple(name for name, operand in OPERANDS.items() if operand.access is Access.RESULT)
 
 
+_AFTER_OUT = Operands()[3:]
+
+
+def plain_operands(a: Any, b: Any, out: Any) -> Operands:
+    """``Operands(a, b, out)``, in half the host time."""
+    return tuple.__new__(Operands, (a, b, out) + _AFTER_OUT)  # noqa: RUF005
+
+
 def tensors_of(operands: Operands, names: tuple[str, ...] = Operands._fields) -> dict[str, Any]:
     """Those of `names` that the call has as tensors."""
     values = {name: getattr(operands, name) for name in names}

@@ -64,6 +64,11 @@ def is_fake(tensor: Tensor) -> bool:
     return tensor.untyped_storage().device.type == "meta"
 
 
+def direct_apply(function: Any) -> Any:
+    """An autograd function's `apply`, less the Python wrapper that serves `torch.func`."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
 def in_forward_ad() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 MAX_PLANS = 4096
+_MAX_OFFSET = 2**40  # bytes. A tensor whose storage was freed has its offset for an address
 
 
 class Entry:
@@ -19,7 +20,7 @@ entry: Any = lru_cache(MAX_PLANS)(lambda *key: Entry())
 def tensor_key(t: Tensor, shape: Any) -> tuple[Any, ...]:
     """`shape` is the tensor's, less any extent that is a run-time argument of the plan."""
     start = t.data_ptr()
-    freed = start == t.storage_offset() * t.itemsize
+    freed = start < _MAX_OFFSET and start == t.storage_offset() * t.itemsize
     return shape, t.stride(), t.dtype, t.device, start & 15, freed, t.is_neg()
 
 

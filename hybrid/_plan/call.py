@@ -14,10 +14,10 @@ from hybrid._core.call import (
     product_shape,
 )
 from hybrid._core.checks import check_offsets, check_range
-from hybrid._core.memory import check_memory, empty_matrix
-from hybrid._core.operands import OUTPUTS, Operands, tensors_of
+from hybrid._core.memory import check_memory
+from hybrid._core.operands import OUTPUTS, Operands, plain_operands, tensors_of
 from hybrid._core.settings import allow_tf32, checking_indices
-from hybrid._core.torch_internals import current_gpu
+from hybrid._core.torch_internals import current_gpu, empty_strided_cuda
 
 from . import cache
 from .autotune import tuning
@@ -58,10 +58,10 @@ def execute(options: GemmOptions, operands: Operands) -> Operands:
         check_overlap(operands)
     complete = _with_results(options, operands, allocations)
     if gpu is None or gpu == current_gpu():
-        gemm(complete)
+        gemm.run(complete)
     else:
         with torch.cuda.device(gpu):
-            gemm(complete)
+            gemm.run(complete)
     if check_overlap is not None:
         torch.autograd.graph.increment_version(list(tensors_of(operands, OUTPUTS).values()))
     return complete
@@ -70,23 +70,24 @@ def execute(options: GemmOptions, operands: Operands) -> Operands:
 def plain_product(a: Tensor, b: Tensor, backend: str | None) -> Tensor | None:
     """``a @ b`` with the least host time, or None if `execute` must run it."""
     try:
-        (m, _), (_, n) = shapes = a.shape, b.shape
+        (m, _), (_, n) = a_shape, b_shape = a.shape, b.shape
+        dtype = a.dtype
         entry = cache.entry(
             backend,
-            a.dtype is torch.float32 and allow_tf32(),
+            dtype is torch.float32 and allow_tf32(),
             tuning.active,
-            tensor_key(a, shapes[0]),
-            tensor_key(b, shapes[1]),
+            tensor_key(a, a_shape),
+            tensor_key(b, b_shape),
         )
-    except (RuntimeError, ValueError):  # sparse, or a batch
+    except (AttributeError, RuntimeError, ValueError):  # None, sparse, or a batch
         return None
     if entry.plan is None:
         entry.plan = _make_plan(GemmOptions(backend=backend), Operands(a, b))
     gemm, _, gpu, _ = entry.plan
     if gpu is not None and gpu != current_gpu():
         return None
-    out = empty_matrix(a, m, n, a.dtype)
-    gemm(Operands(a, b, out))
+    out = a.new_empty(m, n) if gpu is None else empty_strided_cuda((m, n), (n or 1, 1), dtype)
+    gemm.run(plain_operands(a, b, out))
     return out
 
 

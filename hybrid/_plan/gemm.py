@@ -31,7 +31,7 @@ class Tokens(NamedTuple):
 
 
 class Gemm:
-    """Call it with all operands, results included, on the current device. It checks nothing.
+    """Run it with all operands, results included, on the current device. It checks nothing.
 
     Every call must have the metadata of the first, apart from the token count.
 
@@ -51,7 +51,8 @@ class Gemm:
         self._transposed, self._zero_padding = transposed, zero_padding
         self._planned: tuple[Launch, Sizes] | None = None
 
-    def __call__(self, operands: Operands) -> None:
+    def run(self, operands: Operands) -> None:
+        """A bound method takes less host time to call than an object does."""
         launch, sizes = self._planned or self._build(operands)
         if tokens := self._tokens:
             source = operands.a.shape[0]

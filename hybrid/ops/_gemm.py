@@ -69,7 +69,7 @@ def gemm(
         and cu_seqlens_m is cu_seqlens_k is a_idx is masked_m is group_order is signals is None
         and type(alpha) is type(beta) is float
         and alpha == 1.0
-        and plain_eager(a, b)
+        and plain_eager((a, b)) is False
         and (product := plain_product(a, b, forced_backend(backend))) is not None  # type: ignore[arg-type]
     ):
         return product

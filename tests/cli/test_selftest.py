@@ -35,7 +35,7 @@ def test_each_reference_agrees_with_the_cpu_backend(family):
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
 def test_the_tuned_backend_takes_each_family_in_several_configs(arch, monkeypatch):
     pytest.importorskip("cutlass")
-    _, backend, gpu, _ = ARCHITECTURES[arch]
+    backend, gpu = ARCHITECTURES[arch].backend, ARCHITECTURES[arch].example
     monkeypatch.setattr("hybrid._core.device.describe", lambda device: gpu)
     for family, make in selftest.FAMILIES.items():
         with FakeTensorMode():

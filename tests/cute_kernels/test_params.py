@@ -29,8 +29,7 @@ def derived(variant, m, k, fixed):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_extents_are_those_of_the_tensors(family):
     launch = pytest.importorskip("hybrid._backends.cute.launch")
-    _, name, device, _ = ARCHITECTURES["sm_90a"]
-    backend = adapter(name)
+    device, backend = ARCHITECTURES["sm_90a"].example, adapter("cute_sm90")
     (problem,) = problems(partial(FAMILIES[family], 1000, 3), device)
     if problem.layouts.a_idx:  # a gather's source need not be as long as its index
         problem = problem.resized((problem.m, problem.k, 777))

@@ -44,7 +44,9 @@ def test_a_call_that_plans_leaves_no_cycle_around_its_tensors(name, device, monk
 def test_new_token_counts_hold_no_memory(backend, no_gc):
     def step(tokens):
         inputs = moe_inputs(tokens)
-        evaluate(ops.moe, inputs, inputs["x"])
+        # Autograd's own thread may hold the gradients for a moment after they are returned.
+        with torch.autograd.set_multithreading_enabled(False):
+            evaluate(ops.moe, inputs, inputs["x"])
 
     step(64)
     before = torch.cuda.memory_allocated()

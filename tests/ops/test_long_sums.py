@@ -68,8 +68,7 @@ def test_activation(backend):
 
 
 def test_an_fp16_result(backend):
-    x = shifted(K, N, dtype=torch.float16)
-    check(ops.gemm_symmetric, x.T, alpha=1 / K, ran=backend)
+    check(ops.gemm_symmetric, shifted(K, N, dtype=torch.float16).T / 8, ran=backend)
 
 
 @pytest.mark.gpu

@@ -19,7 +19,7 @@ class DryRun(Planner):
         self.light = _LightOps(self.steps, self.light_backend, inputs.w1.device)
 
     def gemm(self, *args: Any, **options: Any) -> Callable[[Operands], None]:
-        gemm: Any = super().gemm(*args, **options)
+        gemm = self._gemm(*args, **options)
         return lambda operands: self.steps.extend(gemm.steps(operands))
 
 

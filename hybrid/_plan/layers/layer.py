@@ -5,6 +5,7 @@ call costs one look-up, and its GEMMs neither check nor look up anything.
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,6 @@ from torch import Tensor
 
 from hybrid import _backends
 from hybrid._core.call import GemmOptions, Shape
-from hybrid._core.device import on_device
 from hybrid._core.memory import check_memory
 from hybrid._core.operands import Operands
 from hybrid._core.settings import allow_tf32
@@ -74,10 +74,12 @@ class Planner:
         self.light_backend = light_backend(inputs.w1.device, options.backend)
         self.light = _backends.adapter(self.light_backend)
 
-    def gemm(
-        self, op: str, axis: str, transposed: tuple[str, ...] = (), **options: Any
-    ) -> Callable[[Operands], None]:
-        """A `Gemm` whose `axis` counts rows, which in an MoE layer are grouped by expert."""
+    def gemm(self, *args: Any, **options: Any) -> Callable[[Operands], None]:
+        """The launch of `_gemm`."""
+        return self._gemm(*args, **options).run
+
+    def _gemm(self, op: str, axis: str, transposed: tuple[str, ...] = (), **options: Any) -> Gemm:
+        """One whose `axis` counts rows, which in an MoE layer are grouped by expert."""
         activation, gate_interleave, backend, *_ = self.options
         if op != "gemm":
             options |= {"activation": activation, "gate_interleave": gate_interleave}
@@ -137,10 +139,13 @@ def run_backward(
         check_memory("the gradient", grad)
         planner = _checked_planner(layer, options, inputs, grad)
         entry.plan = layer.plan_backward(planner, inputs, grad, needs)
-    with on_device(grad.device):
+    if not grad.is_cuda or grad.get_device() == current_gpu():
+        return entry.plan(grad, inputs, kept)
+    with torch.cuda.device(grad.device):
         return entry.plan(grad, inputs, kept)
 
 
+@lru_cache(cache.MAX_PLANS)
 def _capacity(tokens: int, routed: bool) -> int:
     """A dense GEMM's best tile changes with each row of tiles, and a ragged one's more slowly."""
     if routed:
@@ -161,10 +166,13 @@ def _entry(name: str, how: Any, options: LayerOptions, inputs: LayerInputs, firs
         tuning.active,
         _capacity(tokens, routed),
     ]
-    for t in inputs[:PER_TOKEN]:
-        key.append(t if t is None else tensor_key(t, (t.shape[0] - tokens, t.shape[-1])))
-    for t in inputs[PER_TOKEN:]:
-        key.append(t if t is None else tensor_key(t, t.shape))
+    for index, t in enumerate(inputs):
+        if t is not None:
+            shape = t.shape
+            key += (
+                index,
+                tensor_key(t, (shape[0] - tokens, shape[-1]) if index < PER_TOKEN else shape),
+            )
     return cache.entry(*key)
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from hybrid._core.activations import ACTIVATIONS
 from hybrid._core.formats import FORMATS, Format
 from hybrid._core.layouts import matrix_of
-from hybrid._core.memory import empty_matrix
-from hybrid._core.operands import Operands
+from hybrid._core.memory import empty_like, empty_matrix
+from hybrid._core.operands import Operands, plain_operands
 from hybrid._core.problem import TMA_ALIGNMENT
 
 from .layer import Planner
@@ -122,6 +122,8 @@ def _operands(
     out_scales: Any,
     out_global: Any,
 ) -> Operands:
+    if b[1] is bias is postact is None and groups is DENSE:
+        return plain_operands(a[0], b[0], out)
     if b[1] is None and groups is DENSE:  # fewer keywords take less host time
         return Operands(a[0], b[0], out, postact, bias=bias)
     return Operands(
@@ -164,7 +166,7 @@ def plan_weight_gradient(planner: Planner, transposed: bool = False) -> Callable
     def run(a: Tensor, b: Tensor, weight: Tensor, groups: Groups, alpha: Any = 1.0) -> Tensor:
         if planner.rows == 0:  # even under a backend that declines K = 0
             return torch.zeros_like(weight)
-        out, (extents, table, a_idx) = torch.empty_like(weight), groups
+        out, (extents, table, a_idx) = empty_like(weight), groups
         gemm(Operands(a, b, out, alpha=alpha, extents=extents, table=table, a_idx=a_idx))
         return out
 
@@ -181,7 +183,7 @@ def plan_activation_gradient(planner: Planner) -> Callable[..., tuple[Tensor, Te
         (rows, n), (extents, table, a_idx) = preact.shape, groups
         dpreact = empty_matrix(grad, rows, n, grad.dtype)
         hidden = empty_matrix(grad, rows, w2.shape[-1], grad.dtype)
-        dscale = None if scale is None else torch.empty_like(scale)
+        dscale = None if scale is None else empty_like(scale)
         gemm(
             Operands(
                 *(grad, w2, dpreact, hidden),

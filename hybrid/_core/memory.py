@@ -21,7 +21,7 @@ def empty_vector(like: Tensor, size: int, dtype: torch.dtype) -> Tensor:
 
 def empty_like(like: Tensor) -> Tensor:
     if like.is_cuda and like.is_contiguous() and not dispatch_mode_count():
-        return empty_strided_cuda(like.shape, like.stride(), like.dtype)
+        return empty_strided_cuda(tuple(like.shape), like.stride(), like.dtype)
     return torch.empty_like(like)
 
 

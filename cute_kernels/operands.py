@@ -27,6 +27,7 @@ class Operands(NamedTuple):
     out_scales: Any = None
     drow_partials: Any = None  # packed fp32 (column tiles, all rows): shares of drow_scale
     table: Any = None  # packed: see schedulers.table. Always present, at address 0 if unused
+    partials: Any = None  # stream-K's workspace: see sm90.fixup
 
     def present(self) -> list[str]:
         """The names of those that are not None, in field order."""

@@ -7,7 +7,7 @@ launch, so one plan serves any m and k.
 from typing import Any, NamedTuple
 
 from .operands import Operands, Strides
-from .schedulers.maps import MAX_TILES, Grid, Int, ceil_div, maximum, minimum, select
+from .schedulers.maps import LANES, MAX_TILES, Grid, Int, ceil_div, maximum, minimum, select
 from .variant import Variant
 
 ONE_PER_TILE = MAX_TILES  # as `Fixed.max_clusters`: a launch that is not persistent
@@ -28,6 +28,7 @@ class Fixed(NamedTuple):
     signal_total: Int = 0  # what is added to the signal of a finished group
     a_scale_shift: Int = 0  # log2 of the rows of a that share a scale
     b_scale_shift: Int = 0  # and of the columns of b
+    wave: Int = 1  # how many clusters run at once
 
 
 class Params(NamedTuple):
@@ -43,13 +44,14 @@ class Params(NamedTuple):
     groups: Int
     source_rows: Int  # a's extent along the gathered dimension
     slice_k: Int  # the K of one split-K slice: a multiple of tile_k
-    slices: Int
+    slices: Int  # with stream-K, the most
     clusters: Int  # how many are launched
     dynamic: Int
     signal_total: Int
     a_scale_shift: Int
     b_scale_shift: Int
     grid: Grid
+    wave: Int
 
 
 class Extent(NamedTuple):
@@ -90,6 +92,10 @@ def derive(
     grid = Grid.of(tiles_m, tiles_n, slots, along_m, fixed.swizzle, variant.symmetric)
     if variant.grouping == "cu_seqlens_m":  # each further group can add a partial tile
         grid = grid._replace(total=(tiles_m + minimum(fixed.groups, m) - 1) * tiles_n)
+    clusters = grid.total
+    if variant.stream_k:  # a lane watches each slice, and only a group's own K may leave one empty
+        slices = minimum(minimum(fixed.splits, LANES), ceil_div(k, variant.tile_k))
+        clusters = minimum(clusters * slices, clusters + fixed.wave)
     strides = {name: getattr(fixed.strides, name) or Strides() for name in addresses.present()}
     return Params(
         addresses=addresses,
@@ -103,12 +109,13 @@ def derive(
         source_rows=source_rows,
         slice_k=slice_k,
         slices=slices,
-        clusters=minimum(max_clusters, grid.total),
+        clusters=minimum(max_clusters, clusters),
         dynamic=fixed.dynamic,
         signal_total=fixed.signal_total,
         a_scale_shift=fixed.a_scale_shift,
         b_scale_shift=fixed.b_scale_shift,
         grid=grid,
+        wave=fixed.wave,
     )
 
 

@@ -44,6 +44,7 @@ class Variant:
     gate_interleave: int | None = None
     symmetric: bool = False
     split_k: bool = False  # out holds one partial product per slice of K and group
+    stream_k: bool = False  # the last wave's tiles are split along K, and summed in the kernel
     long_sum: bool = False  # K is summed in two levels, if the tile leaves registers for that
     format: Format = UNSCALED  # of a and b
     quantize_to: OutputFormat | None = None  # of postact, or of out in "dact"

@@ -161,6 +161,52 @@ def triangular(index: Int, grid: Grid) -> tuple[Int, Int, Int]:
     return slot, m, select(in_rectangle, step, top + corner - _triangle(corner_row))
 
 
+class Share(NamedTuple):
+    """A work tile's part in stream-K's fix-up."""
+
+    partial: Int  # the workspace entry that it stores, or the first that it reads
+    peers: Int  # how many it reads, or -1 if it stores one and runs no epilogue
+
+    def packed(self) -> Int:
+        return self.partial * (2 * LANES) + self.peers + 1
+
+    @staticmethod
+    def unpacked(word: Int) -> "Share":
+        return Share(word >> LANES.bit_length(), (word & (2 * LANES - 1)) - 1)
+
+
+class LastWave(NamedTuple):
+    """Stream-K: the tiles of the last wave are cut along K into as many slices as fill it.
+
+    Work indices run over those tiles, and then over slices. So neighbours stay in step along K, and
+    every last slice, which waits for the others, comes after them all.
+    """
+
+    first: Int  # the tiles before it
+    tiles: Int
+    slices: Int
+
+    @staticmethod
+    def of(total: Int, wave: Int, most_slices: Int) -> "LastWave":
+        first = total // wave * wave
+        return LastWave(
+            first, total - first, minimum(most_slices, wave // maximum(total - first, 1))
+        )
+
+    @property
+    def end(self) -> Int:
+        """Of the work indices."""
+        return self.first + self.tiles * self.slices
+
+    def locate(self, index: Int) -> tuple[Int, Int, Int, Share]:
+        """(tile index, slice, slices, share)"""
+        k_slice, tile = Divisor(maximum(self.tiles, 1)).divmod(maximum(index - self.first, 0))
+        slices = select(index < self.first, 1, self.slices)
+        last = k_slice == slices - 1
+        share = Share(tile * (slices - 1) + select(last, 0, k_slice), select(last, k_slice, -1))
+        return minimum(index, self.first + tile), k_slice, slices, share
+
+
 def search(
     block: Int, slots: Int, tile_end: Callable[[Int], Int], count_lanes: Callable[..., Int]
 ) -> Int:

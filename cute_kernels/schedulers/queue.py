@@ -6,6 +6,7 @@ work source or tile map is in use.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from cutlass import AddressSpace, Int32, cute
@@ -21,7 +22,9 @@ from . import maps, table
 class WorkTile(NamedTuple):
     """One output tile and its range of K. `m` and `n` count cluster tiles until it is received."""
 
-    slot: Any  # the group's position in the schedule; negative once there is no more work
+    # The group's position in the schedule, or with stream-K a packed `maps.Share`. It is negative
+    # once there is no more work.
+    slot: Any
     group: Any
     m: Any
     n: Any
@@ -79,12 +82,22 @@ def _work_tile(variant: Variant, params: Params, index: Any) -> WorkTile:
     return WorkTile(slot, group, m, n, 0, params.m, span[0], span[1])
 
 
-def _indices(variant: Variant, params: Params, ready: Callable[[], None]) -> Iterator[Any]:
+def _slice_of_tile(variant: Variant, params: Params, wave: maps.LastWave, index: Any) -> WorkTile:
+    index, k_slice, slices, share = wave.locate(index)
+    tile = _work_tile(variant, params, index)
+    k_tiles = maps.ceil_div(tile.k_size, variant.tile_k)
+    begin, end = (k_tiles * i // slices * variant.tile_k for i in (k_slice, k_slice + 1))
+    k_size = maps.minimum(end, tile.k_size) - begin
+    return tile._replace(slot=share.packed(), first_k=tile.first_k + begin, k_size=k_size)
+
+
+def _indices(
+    variant: Variant, params: Params, total: Any, ready: Callable[[], None]
+) -> Iterator[Any]:
     """Yields this cluster's work indices: by a static stride, or from the atomic work counter.
 
     A launch with one cluster per tile is a static stride that ends after one index.
     """
-    total = _total(variant, params)
     index = Var(cute.arch.block_idx()[0] >> (variant.cluster_size.bit_length() - 1))
     for (current,) in while_loop(lambda: (index.get() < total, [index.get()]), 1):
         yield current
@@ -129,9 +142,13 @@ class TileQueue:
 
     def schedule(self, params: Params) -> None:
         """Runs the scheduler warp: publishes every work tile, and then an end marker."""
-        state = PipelineState(_STAGES)
-        for index in _indices(self._variant, params, lambda: state.wait_empty(self._empty)):
-            self._publish(state, _work_tile(self._variant, params, index))
+        variant, state = self._variant, PipelineState(_STAGES)
+        total, work_tile = _total(variant, params), partial(_work_tile, variant, params)
+        if variant.stream_k:
+            wave = maps.LastWave.of(total, params.wave, params.slices)
+            total, work_tile = wave.end, partial(_slice_of_tile, variant, params, wave)
+        for index in _indices(variant, params, total, lambda: state.wait_empty(self._empty)):
+            self._publish(state, work_tile(index))
         self._publish(state, WorkTile(-1, 0, 0, 0, 0, 0, 0, 0))
 
     def _publish(self, state: PipelineState, tile: WorkTile) -> None:

@@ -12,7 +12,7 @@ overlaps the other's MMAs.
 
 from typing import Any
 
-from cutlass import Int8, Int32, cute
+from cutlass import Boolean, Int8, Int32, cute
 
 from ..dsl import ptx
 from ..dsl.control_flow import Var, elect_one, if_else, when, where
@@ -27,8 +27,10 @@ from ..memory.pipeline import MainloopPipeline
 from ..memory.tma import TmaOperands
 from ..memory.tma_warp import operand_copies, run_tma_warp
 from ..params import Params
+from ..schedulers.maps import Share
 from ..schedulers.queue import QUEUE_BYTES, TileQueue, WorkTile
 from ..variant import Variant
+from .fixup import Fixup
 from .fragments import SwappedFragments, WarpgroupFragments
 from .mainloop import Mainloop
 from .mixed_input import MixedInputMainloop
@@ -44,6 +46,7 @@ from .resources import (
     promotes,
     registers,
     sums_in_two_levels,
+    warps_per_tile,
 )
 from .two_level import TwoLevelMainloop
 
@@ -177,17 +180,26 @@ class Sm90Kernel:
         order = OrderBarrier(self._order_barriers, index) if variant.pingpong else None
 
         def compute(tile: WorkTile) -> None:
+            share, stored = Share.unpacked(tile.slot), tile
+            if variant.stream_k:  # a slice but the last has no rows to store
+                stored = tile._replace(rows=where(share.peers < 0, 0, tile.rows))
             if is_mixed_input(variant):
-                part = epilogue.begin(tile._replace(n=tile.n * CONSUMERS + index), 0)
+                part = epilogue.begin(stored._replace(n=tile.n * CONSUMERS + index), 0)
                 mainloop.run(tile)
+                accumulators = [(acc, Boolean(True)) for acc in mainloop._acc]
             else:
-                part = epilogue.begin(tile, first_row + warp_row)
+                part = epilogue.begin(stored, first_row + warp_row)
                 # All warps of a consumer must agree on its rows. A part with no columns has none.
                 live = where(part.has_columns, tile.rows - tile.m * variant.tile_m - first_row, 0)
                 if order:
                     order.wait()
                 on_issued = order.arrive if order else lambda: None
                 mainloop.run(self._pipeline.k_tiles(tile), live, on_issued)
+                accumulators = mainloop.accumulators(live)
+            if variant.stream_k:
+                Fixup(variant, params, warp & (warps_per_tile(variant) - 1)).run(
+                    share, accumulators
+                )
             epilogue.finish(part, mainloop.read)
 
         owner = Var(0)  # the ping-pong consumer that takes the next tile

@@ -173,6 +173,12 @@ class Mainloop:
             self._pipeline.release(self.state.index)
             self.state.advance()
 
+    def accumulators(self, rows: Any) -> list[tuple[Any, Any]]:
+        """Each, with whether this thread holds any of the first `rows` rows in it."""
+        top = self._fragments.origin.row
+        blocks = enumerate(self._acc)
+        return [(acc, top + i * BLOCK_ROWS < rows) for i, pieces in blocks for acc in pieces]
+
     def read(self, block: int, first: int, cols: int) -> Values:
         """This thread's cells of some accumulator columns."""
         values = {}

@@ -17,6 +17,7 @@ WARPS = 4  # per warpgroup
 BLOCK_ROWS = 64  # of one WGMMA
 MAX_STAGES = 16
 MAX_LOAD_STAGES = 4
+FLAG_BYTES = 128  # before each warp's partial sums
 _MAX_ACCUMULATORS = 208  # registers per thread
 _MAX_WITH_DEFERRED = 200
 _DRIVER_BYTES = 1024  # of shared memory, which each CTA takes beyond its own
@@ -70,9 +71,8 @@ def _with_deferred_store(buffers: EpilogueBuffers) -> EpilogueBuffers:
     plain = not (
         variant.operands.c or variant.operands.signals or variant.symmetric or variant.quantize_to
     )
-    lean = not (promotes(variant) or variant.split_k)
     # Any narrower tile can hide its epilogue by ping-pong.
-    if not (plain and lean and (variant.tile_m, variant.tile_n) == (128, 256)):
+    if not plain or promotes(variant) or (variant.tile_m, variant.tile_n) != (128, 256):
         return buffers
     subtile_bytes = buffers.store_bytes
     if buffers.second and variant.gate_interleave == 1:  # each of its values takes a register
@@ -96,6 +96,21 @@ def registers(variant: Variant) -> tuple[int, int]:
         return 56, 224
     tight = (1 + sums_in_two_levels(variant)) * consumer_rows(variant) * variant.tile_n > 128 * 128
     return (24, 240) if tight and not variant.uses_copy_warps else (40, 232)
+
+
+def warps_per_tile(variant: Variant) -> int:
+    return WARPS if variant.pingpong else CONSUMERS * WARPS
+
+
+def partial_bytes(variant: Variant) -> int:
+    """What one CTA stores in stream-K's workspace."""
+    return 4 * variant.tile_m * variant.tile_n + warps_per_tile(variant) * FLAG_BYTES
+
+
+def fixup_registers(variant: Variant) -> int:
+    """How many a thread can spare beside its accumulators, to load partial sums."""
+    accumulators = variant.tile_m * variant.tile_n // (32 * warps_per_tile(variant))
+    return min(max(registers(variant)[1] - accumulators - 56, 16), 128) // 16 * 16
 
 
 def _epilogue_options(variant: Variant) -> Iterator[tuple[EpilogueBuffers, int]]:

@@ -186,3 +186,23 @@ def test_ragged_at_the_int32_limit():
         for index in far_indices(grid.total):
             arguments = (index, grid, slots, blocks)
             assert compiled(*arguments) == ragged(*arguments), arguments
+
+
+@seeded
+@given(st.integers(0, 400), st.integers(1, 132), st.integers(1, LANES))
+def test_the_last_wave_covers_each_slice_once_and_waits_only_for_earlier_work(total, wave, most):
+    last = maps.LastWave.of(total, wave, most)
+    assert total <= last.end <= -(-total // wave) * wave
+    seen, stored = {}, {}
+    for index in range(last.end):
+        tile, k_slice, slices, share = last.locate(index)
+        assert maps.Share.unpacked(share.packed()) == share and share.packed() >= 0
+        assert k_slice == seen.setdefault(tile, 0) < slices <= most
+        seen[tile] += 1
+        if share.peers < 0:
+            assert share.partial < wave and share.partial not in stored
+            stored[share.partial] = tile, k_slice
+            continue
+        read = [stored.pop(share.partial + peer) for peer in range(share.peers)]
+        assert read == [(tile, i) for i in range(slices - 1)]
+    assert sorted(seen) == list(range(total)) and not stored

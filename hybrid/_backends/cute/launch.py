@@ -10,6 +10,7 @@ from hybrid._backends.triton.gemm import plan_finish
 from hybrid._backends.triton.schedule import plan_schedule
 from hybrid._core.device import Device
 from hybrid._core.formats import Format
+from hybrid._core.memory import empty_vector
 from hybrid._core.operands import OPERANDS, Operands
 from hybrid._core.problem import Grouping, Matrix, Problem, Sizes
 from hybrid._core.torch_internals import current_stream
@@ -18,7 +19,7 @@ from hybrid.cute_kernels import operands as kernel
 from hybrid.cute_kernels.cache import load_kernel
 from hybrid.cute_kernels.launch import convert
 from hybrid.cute_kernels.params import ONE_PER_TILE, Fixed, split_slices
-from hybrid.cute_kernels.sm90.resources import ctas_per_sm
+from hybrid.cute_kernels.sm90.resources import ctas_per_sm, partial_bytes
 from hybrid.cute_kernels.variant import Variant
 from hybrid.triton_kernels.launch import context
 
@@ -45,7 +46,7 @@ def fixed_arguments(
     return Fixed(
         n=problem.n,
         groups=problem.groups,
-        strides=kernel.Operands._make(x and _strides(name, x) for name, x in layouts.items()),
+        strides=kernel.Operands(*(x and _strides(name, x) for name, x in layouts.items())),
         along_m=config.raster == "m",
         swizzle=config.swizzle,
         splits=config.split_k,
@@ -55,12 +56,13 @@ def fixed_arguments(
         signal_total=problem.sm_count,
         a_scale_shift=_scale_shift(problem.a_format),
         b_scale_shift=_scale_shift(problem.b_format),
+        wave=clusters,
     )
 
 
 def _load(variant: Variant, arch: str) -> tuple[Any, Any]:
-    """The kernel, and a function that picks its operands but the table, which is the last."""
-    names = [name for name, storage in zip(HOST_NAMES, variant.operands, strict=True) if storage]
+    """The kernel, and a function that picks its operands up to the table."""
+    names = [name for name, storage in zip(HOST_NAMES, variant.operands, strict=False) if storage]
     return load_kernel(variant, arch), attrgetter(*names[:-1])
 
 
@@ -68,7 +70,9 @@ def _plan_kernel(
     problem: Problem, variant: Variant, config: GemmConfig, device: Device, arch: str
 ) -> Launch:
     x, gpu = problem.layouts, device.index
-    fixed = convert(fixed_arguments(problem, variant, config, device))
+    arguments = fixed_arguments(problem, variant, config, device)
+    fixed = convert(arguments)
+    workspace = variant.stream_k and arguments.wave * variant.cluster_size * partial_bytes(variant)
     needs_table = problem.grouping is not Grouping.BATCH or x.group_order or config.dynamic
     schedule = plan_schedule(problem, variant.cluster_rows) if needs_table else None
     host_alpha, host_beta = x.alpha is None, x.beta is None and x.c is not None
@@ -87,8 +91,11 @@ def _plan_kernel(
             context.bind(gpu)
         table = schedule(operands) if schedule else None
         addresses = [0 if type(t) is float else t.data_ptr() for t in pick(operands)]
-        table_address = 0 if table is None else table.data_ptr()
-        function(*addresses, table_address, alpha, beta, *sizes, fixed, current_stream(gpu))
+        addresses.append(0 if table is None else table.data_ptr())
+        if workspace:
+            partials = empty_vector(operands.a, workspace, torch.uint8)
+            addresses.append(partials.data_ptr())
+        function(*addresses, alpha, beta, *sizes, fixed, current_stream(gpu))
 
     return launch
 

@@ -1,7 +1,6 @@
 """What no CuTe kernel can run, whatever its tensor cores multiply. No DSL import."""
 
 from hybrid._core.problem import TMA_ALIGNMENT, Epilogue, Grouping, Problem
-from hybrid.config import GemmConfig
 from hybrid.cute_kernels.formats.block_scaled import Mxfp8Output
 from hybrid.cute_kernels.formats.fp8_blocks import Fp8BlockOutput
 from hybrid.cute_kernels.schedulers.maps import MAX_SEARCH, MAX_TILES
@@ -75,18 +74,7 @@ def _quantize_reason(problem: Problem) -> str | None:
     return None
 
 
-def split_reason(problem: Problem) -> str | None:
-    """Why K cannot be split, or None."""
-    if problem.grouping is not Grouping.BATCH or problem.symmetric:
-        return "split_k applies to dense and batched products only"
-    if problem.quantize_to:
-        return "split_k cannot be combined with a fused quantize_to"
-    if problem.n % 4:
-        return "split_k needs N to be a multiple of 4"
-    return None
-
-
-def unsupported_reason(problem: Problem, wanted: GemmConfig) -> str | None:
+def unsupported_reason(problem: Problem) -> str | None:
     if reason := _quantize_reason(problem):
         return reason
     if 0 in (problem.m, problem.n, problem.k):
@@ -96,8 +84,7 @@ def unsupported_reason(problem: Problem, wanted: GemmConfig) -> str | None:
     if max(problem.m, problem.k) > _MAX_EXTENT or most_tiles(problem, 64, 16) > MAX_TILES:
         return "the problem has too many tiles for 32-bit indices"
     present = (name for name in TMA_OPERANDS if getattr(problem.layouts, name))
-    reason = next(filter(None, (_matrix_reason(problem, name) for name in present)), None)
-    return reason or (None if wanted.split_k in (None, 1) else split_reason(problem))
+    return next(filter(None, (_matrix_reason(problem, name) for name in present)), None)
 
 
 def most_tiles(problem: Problem, rows: int, cols: int) -> int:

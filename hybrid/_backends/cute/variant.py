@@ -1,7 +1,6 @@
 """The kernel variant that a supported `Problem` needs. No DSL import."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -16,8 +15,9 @@ from hybrid.cute_kernels.variant import Variant
 from .support import OUTPUT_FORMATS, TMA_OPERANDS, is_row_major
 
 TILE_KNOBS = ("tile_m", "tile_n", "tile_k", "cluster_m", "cluster_n", "pingpong")
-# The kernel's operands, by their names in `Operands`. It writes drow_scale as partial sums.
-HOST_NAMES = tuple(name.replace("drow_partials", "drow_scale") for name in kernel.Operands._fields)
+# The kernel's operands, by their names in `Operands`. It writes drow_scale as partial sums, and
+# stream-K's workspace, which is the last, is no operand of the call.
+HOST_NAMES = [name.replace("drow_partials", "drow_scale") for name in kernel.Operands._fields[:-1]]
 _INPUTS = ("a", "b", "a_scales", "b_scales")
 
 
@@ -39,7 +39,7 @@ def _storage(problem: Problem, name: str) -> kernel.Storage | None:
 def untiled(problem: Problem, format: Format) -> Variant:
     """With its tile left at 0."""
     return Variant(
-        kernel.Operands._make(_storage(problem, name) for name in HOST_NAMES),
+        kernel.Operands(*(_storage(problem, name) for name in HOST_NAMES)),
         problem.activation,
         epilogue=problem.epilogue.value,
         grouping=problem.grouping.value,
@@ -59,11 +59,16 @@ def partial_products(problem: Problem) -> Problem:
     return replace(problem, layouts=Operands(**layouts), **plain)  # type: ignore[arg-type]
 
 
-def configured(variant: Variant, config: GemmConfig) -> Variant:
-    """`variant` with the tile, cluster and split of a complete `config`."""
-    if config.split_k != 1:
+def configured(variant: Variant, config: GemmConfig, stream_k: bool = False) -> Variant:
+    """`variant` with the tile, cluster and split of a complete `config`.
+
+    With `stream_k`, the kernel sums its own slices of K. Otherwise a second launch does.
+    """
+    if config.split_k != 1 and stream_k:
+        operands = variant.operands._replace(partials=kernel.Storage("float32"))
+        variant = replace(variant, operands=operands, stream_k=True)
+    elif config.split_k != 1:
         kept = {name: getattr(variant.operands, name) for name in (*_INPUTS, "table")}
         operands = kernel.Operands(out=kernel.Storage("float32"), **kept)
-        mainloop: dict[str, Any] = {"format": variant.format, "long_sum": variant.long_sum}
-        variant = Variant(operands, ACTIVATIONS[None], split_k=True, **mainloop)
+        variant = Variant(operands, ACTIVATIONS[None], split_k=True, format=variant.format)
     return replace(variant, **{knob: getattr(config, knob) for knob in TILE_KNOBS})

@@ -22,9 +22,7 @@ def decline(problem: Problem, device: Device, wanted: GemmConfig) -> str | None:
     if reason := formats.unsupported_reason(problem):
         return reason
     problem = lowered(problem)
-    return support.unsupported_reason(problem, wanted) or heuristic.no_config_reason(
-        problem, wanted
-    )
+    return support.unsupported_reason(problem) or heuristic.no_config_reason(problem, wanted)
 
 
 def candidates(problem: Problem, device: Device, wanted: GemmConfig) -> Iterator[GemmConfig]:

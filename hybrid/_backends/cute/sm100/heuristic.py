@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any
 
 from hybrid._backends.cute.schedule import scheduled
-from hybrid._backends.cute.support import most_tiles, split_reason
+from hybrid._backends.cute.support import most_tiles
 from hybrid._backends.cute.variant import TILE_KNOBS, configured, untiled
 from hybrid._core.problem import Grouping, Problem
 from hybrid.config import GemmConfig
@@ -62,8 +62,19 @@ def _buildable(
     return good, None if good else next(iter(reasons.values()))
 
 
+def _split_reason(problem: Problem) -> str | None:
+    """Why K cannot be split, or None."""
+    if problem.grouping is not Grouping.BATCH or problem.symmetric:
+        return "split_k applies to dense and batched products only"
+    if problem.quantize_to:
+        return "split_k cannot be combined with a fused quantize_to"
+    if problem.n % 4:
+        return "split_k needs N to be a multiple of 4"
+    return None
+
+
 def _options(problem: Problem, wanted: GemmConfig) -> tuple[dict[GemmConfig, Variant], str | None]:
-    splittable = split_reason(problem) is None
+    splittable = _split_reason(problem) is None
     return _buildable(
         untiled(problem, kernel_format(problem)), wanted, splittable, min(problem.sm_count, 16)
     )
@@ -71,7 +82,8 @@ def _options(problem: Problem, wanted: GemmConfig) -> tuple[dict[GemmConfig, Var
 
 def no_config_reason(problem: Problem, wanted: GemmConfig) -> str | None:
     """Why no config agrees with `wanted`, or None."""
-    return _options(problem, wanted)[1]
+    split = None if wanted.split_k in (None, 1) else _split_reason(problem)
+    return split or _options(problem, wanted)[1]
 
 
 def _cycles(problem: Problem, kernel: Variant, split_k: int) -> float:

@@ -23,9 +23,7 @@ def unavailable(device: Device) -> str | None:
 def decline(problem: Problem, device: Device, wanted: GemmConfig) -> str | None:
     if isinstance(format := kernel_format(problem), str):
         return format
-    return support.unsupported_reason(problem, wanted) or heuristic.no_config_reason(
-        problem, wanted
-    )
+    return support.unsupported_reason(problem) or heuristic.no_config_reason(problem, wanted)
 
 
 def candidates(problem: Problem, device: Device, wanted: GemmConfig) -> Iterator[GemmConfig]:

@@ -35,7 +35,7 @@ class Rates(NamedTuple):
     bursts: float = 0.00567  # the share lost because all SMs store at once
     cluster: float = 819.0
     split: float = 1970.0
-    split_byte: float = 0.000542
+    split_byte: float = 0.012
     convert: float = 0.0203  # per FP4 element in one SM,
     mixed_row: float = 0.000184  # and for each row of the tile
     mixed_stage: float = 108.0
@@ -122,9 +122,15 @@ def _buffers(variant: Variant) -> EpilogueBuffers:
     return resources.buffers
 
 
-def _overhead(problem: Problem, split_k: int, rates: Rates) -> float:
-    partials = 4 * split_k * problem.m * problem.n * problem.groups
-    return rates.launch + (rates.split + rates.split_byte * partials if split_k > 1 else 0.0)
+def _slices(problem: Problem, load: float, split_k: int) -> int:
+    """How many stream-K cuts the last wave into. Of ragged groups, only a lone wave is foreseen."""
+    last = load % 1 if problem.grouping is Grouping.BATCH else load
+    return max(min(split_k, int(1.000001 / last)), 1) if last else 1
+
+
+def _overhead(variant: Variant, slices: int, rows: float, rates: Rates) -> float:
+    partials = 4 * slices * rows * variant.tile_n
+    return rates.launch + (rates.split + rates.split_byte * partials if variant.stream_k else 0.0)
 
 
 def _mixed_input_nanoseconds(
@@ -132,18 +138,18 @@ def _mixed_input_nanoseconds(
 ) -> float:
     """Where b is FP4. Each row of tiles converts all of it, and multiplies its spare rows too."""
     n, groups = problem.n, problem.groups
-    load = _blocks(problem, variant.tile_m) * -(-n // variant.tile_n) * groups * split_k
+    load = _blocks(problem, variant.tile_m) * -(-n // variant.tile_n) * groups
     load /= problem.sm_count
-    waves = _waves(problem, load, rates)
-    k = -(-problem.k // (split_k * variant.tile_k)) * variant.tile_k
+    waves, slices = _waves(problem, load, rates), _slices(problem, load, split_k)
+    k = -(-problem.k // variant.tile_k) * variant.tile_k
     # The conversion and the tensor cores contend for the register file, so their times add.
     tile = k * variant.tile_n * (rates.convert + rates.mixed_row * variant.tile_m)
     tile += rates.mixed_stage * k / variant.tile_k
     tile += rates.mixed_tile + rates.mixed_store * variant.tile_m * variant.tile_n
-    total = tile * (1 + (waves - 1) * (rates.paired if ctas_per_sm(variant) > 1 else 1))
+    total = tile * (1 / slices + (waves - 1) * (rates.paired if ctas_per_sm(variant) > 1 else 1))
     read = problem.layouts.b.rows * n * groups * _used(problem)
     total = _blend(rates.dram_blend, total, read * rates.dram)
-    return total + _overhead(problem, split_k, rates)
+    return total + _overhead(variant, slices, variant.tile_m, rates)
 
 
 def nanoseconds(problem: Problem, variant: Variant, split_k: int, rates: Rates = RATES) -> float:
@@ -154,9 +160,10 @@ def nanoseconds(problem: Problem, variant: Variant, split_k: int, rates: Rates =
     k = problem.k / groups if problem.grouping is Grouping.VARLEN_K else problem.k
     down = _blocks(problem, variant.tile_m * variant.cluster_m)
     across = -(-problem.n // (variant.tile_n * variant.cluster_n))
-    tiles = (down * (down + 1) / 2 if problem.symmetric else down * across) * groups * split_k
+    tiles = (down * (down + 1) / 2 if problem.symmetric else down * across) * groups
     load = tiles / (problem.sm_count // variant.cluster_size)
-    waves = _waves(problem, load, rates)
+    waves, slices = _waves(problem, load, rates), _slices(problem, load, split_k)
+    saved = 1 - 1 / slices  # of the last wave's mainloop
 
     # Rows past the last block of 64 are not multiplied. A cluster waits for its fullest CTA.
     rows: float = min(variant.tile_m, BLOCK_ROWS * -(-m // BLOCK_ROWS))
@@ -164,12 +171,12 @@ def nanoseconds(problem: Problem, variant: Variant, split_k: int, rates: Rates =
         rows = BLOCK_ROWS * _blocks(problem, BLOCK_ROWS * variant.cluster_m) / down
         rows += rates.skipped * (variant.tile_m - rows)
     a_rows = min(variant.tile_m, max(m, 1)) if variant.cluster_n == 1 else variant.tile_m
-    stages = -(-k // (split_k * variant.tile_k))
+    stages = -(-k // variant.tile_k)
     buffers = _buffers(variant)
     subtiles = rows / BLOCK_ROWS * variant.tile_cols / buffers.cols
     moved = subtiles * (buffers.load_bytes + buffers.store_bytes) * buffers.row_split
     mainloop = stages * _mainloop(
-        variant, rates, rows, a_rows, load / waves, moved / max(stages, 1), k
+        variant, rates, rows, a_rows, load / (waves - saved), moved / max(stages, 1), k
     )
     if ragged and variant.cluster_m > 1 and not variant.pingpong:
         mainloop *= (
@@ -186,10 +193,11 @@ def nanoseconds(problem: Problem, variant: Variant, split_k: int, rates: Rates =
         total = waves * (mainloop + exposed) + epilogue / 2
     else:
         total = waves * (mainloop + epilogue / 2) + (waves - 1) * mainloop * rates.bursts
+    total -= saved * mainloop
 
     read = k * groups * (m + problem.n * _used(problem))
     streaming = read * ITEM_BYTES[variant.operands.a.dtype] * rates.dram
     total = _blend(rates.dram_blend, total, streaming * (1 + rates.tail * ragged / waves))
     if variant.cluster_size > 1:
         total += rates.cluster
-    return total + _overhead(problem, split_k, rates)
+    return total + _overhead(variant, slices, min(a_rows, rows), rates)

@@ -6,7 +6,6 @@ from functools import lru_cache
 from itertools import product
 
 from hybrid._backends.cute.schedule import scheduled
-from hybrid._backends.cute.support import split_reason
 from hybrid._backends.cute.variant import TILE_KNOBS, configured, untiled
 from hybrid._core.problem import Problem
 from hybrid.config import GemmConfig
@@ -68,7 +67,7 @@ FP4_DEFAULTS = _configs(
         (16, 128, 256, False): [_ALONE],
     }
 )
-_SPLITS = (1, 2, 4, 8, 16)
+_SPLITS = (1, 2, 3, 4, 6, 8, 16)
 _SPLIT_TILE_N = (64, 128)  # other tiles gain too little from a split to be worth a kernel
 
 
@@ -97,7 +96,7 @@ def _candidates(
         small = default.tile_n in _SPLIT_TILE_N and default.cluster_n == 1
         if split_k > 1 and not (small or wanted.split_k):
             continue
-        variant = configured(needed, config)
+        variant = configured(needed, config, stream_k=True)
         unsupported = resources.unsupported_reason(variant)
         if variant.cluster_size > sm_limit:
             unsupported = (
@@ -116,18 +115,20 @@ def _untiled(problem: Problem) -> Variant:
 
 
 def variant(problem: Problem, config: GemmConfig) -> Variant:
-    return configured(_untiled(problem), config)
+    return configured(_untiled(problem), config, stream_k=True)
 
 
 def _options(
     problem: Problem, wanted: GemmConfig
 ) -> tuple[list[tuple[GemmConfig, Variant]], str | None]:
-    splittable = split_reason(problem) is None
+    splittable = problem.layouts.signals is None
     return _candidates(_untiled(problem), wanted, splittable, min(problem.sm_count, 4))
 
 
 def no_config_reason(problem: Problem, wanted: GemmConfig) -> str | None:
     """Why no config agrees with `wanted`, or None."""
+    if problem.layouts.signals and wanted.split_k not in (None, 1):
+        return "split_k cannot be combined with signals"
     return _options(problem, wanted)[1]
 
 

@@ -75,7 +75,6 @@ class TmaCopy:
     multicast: int = 1  # CTAs that each fetch a share of the tile and multicast it
     overhang: str | None = None
     one_half: bool = False  # the whole tile comes from one half of the matrix's columns
-    prefetches_next_line: bool = True  # whether L2 may fetch the next tile's line with this one's
 
     @property
     def _window(self) -> int:
@@ -138,9 +137,7 @@ class TmaCopy:
             [stride // 16 for _, stride in dimensions],
             [layout.line_items, self._lines_moved(extent.rows)] + [1] * (len(dimensions) - 1),
             swizzle=_SWIZZLES[layout.line_bytes],
-            l2_promotion=_NEXT_LINE
-            if layout.line_bytes == 128 and self.prefetches_next_line
-            else _WHOLE_LINE,
+            l2_promotion=_NEXT_LINE if layout.line_bytes == 128 else _WHOLE_LINE,
         )
 
     def _boxes(self, coord: Coord, share: Any) -> Iterator[tuple[Any, list[Any]]]:

@@ -25,8 +25,7 @@ def operand_copies(variant: Variant) -> tuple[TmaCopy | None, TmaCopy]:
     # Where a tile is gates and then ups, the first CTA of a pair holds the gates.
     one_half = variant.mma_ctas > 1 and variant.gated_product and variant.gate_halves
     multicast = variant.cluster_m // variant.mma_ctas
-    prefetches = variant.format.b_prefetches_next_line
-    return copy_a, TmaCopy(b, ragged, multicast, overhang, one_half, prefetches)
+    return copy_a, TmaCopy(b, ragged, multicast, overhang, one_half)
 
 
 def cta_mask(count: int, stride: int, index: Any, indices: int, step: int) -> Any:

@@ -20,8 +20,7 @@ _SMALLEST_SCALE = 2.0**-126
 class Fp8Blocks(Format):
     """A K tile's scales are one for each row of a, and then b's. `sm90.promotion` applies them."""
 
-    # b has a scale per 128 columns, per column, or per column for all of K.
-    b_scales: Literal["block", "column", "fixed"]
+    b_scales: Literal["block", "column"]  # whether b has a scale per 128 columns, or per column
 
     def cols_per_scale(self, variant: Variant) -> int:
         """How many of a tile's columns are sure to share a scale of b."""

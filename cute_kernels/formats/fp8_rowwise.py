@@ -1,5 +1,10 @@
-"""FP8 with an fp32 scale for each row of a and each column of b, on Blackwell."""
+"""FP8 with an fp32 scale for each row of a and each column of b.
 
+The scales do not change along K, so they are applied once, to the finished accumulator. They are
+loaded before the mainloop, straight into registers.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 from .. import dsl
@@ -9,29 +14,39 @@ from ..variant import Variant
 from .base import Format
 
 
+def _load(address: Any, exists: Any) -> Any:
+    return dsl.ptx.as_float(dsl.ptx.load_global(address, 4, exists))
+
+
 class Fp8Rowwise(Format):
-    """The scales do not change along K, so they are applied when the accumulator is read."""
+    def row_scale(self, params: Params, tile: Any, row: Any, exists: Any) -> Any:
+        """The scale of a row of a, or 0."""
+        a = params.strides.a_scales
+        return _load(params.addresses.a_scales + a.group * tile.group + a.row * row, exists)
 
-    def load_epilogue_scales(self, variant: Variant, params: Params, part: Any) -> Any:
-        """A thread loads its own row's scale, and that of every 32nd column."""
-        arch, at, tile = dsl.cutlass.cute.arch, params.addresses, part.tile
-        a, b, lane = params.strides.a_scales, params.strides.b_scales, arch.lane_idx()
+    def column_scales(self, variant: Variant, params: Params, tile: Any, lane: Any) -> Callable:
+        """Each lane loads every 32nd column's scale.
 
-        def load(address: Any, exists: Any) -> Any:
-            return dsl.ptx.as_float(dsl.ptx.load_global(address, 4, exists))
-
-        own_row = tile.first_row + part.row + lane
-        row_scale = load(at.a_scales + a.group * tile.group + a.row * own_row, lane < part.rows)
-        col_scales = []
+        Returns ``f(col, offset=0)``, for a whole warp to call: the scale of column `col` of the
+        tile, or of one that is a run-time `offset` further on, among the same 32.
+        """
+        b, scales = params.strides.b_scales, []
         for first in range(0, variant.tile_n, 32):
             col, exists = product_column(variant, params.n, tile.n, first + lane)
-            col_scales.append(load(at.b_scales + b.group * tile.group + b.col * col, exists))
+            address = params.addresses.b_scales + b.group * tile.group + b.col * col
+            scales.append(_load(address, exists))
+        shuffle = dsl.cutlass.cute.arch.shuffle_sync
+        return lambda col, offset=0: shuffle(scales[col // 32], offset + col % 32)
+
+    def load_epilogue_scales(self, variant: Variant, params: Params, part: Any) -> Any:
+        tile, lane = part.tile, dsl.cutlass.cute.arch.lane_idx()
+        row_scale = self.row_scale(params, tile, tile.first_row + part.row + lane, lane < part.rows)
+        column_scale = self.column_scales(variant, params, tile, lane)
 
         def scaled(read: Any, block: int, first: int, cols: int) -> Any:
             values = read(block, first, cols)
             for row, col in values:
-                held, owner = divmod(first + col, 32)
-                values[row, col] *= row_scale * arch.shuffle_sync(col_scales[held], owner)
+                values[row, col] *= row_scale * column_scale(first + col)
             return values
 
         return scaled

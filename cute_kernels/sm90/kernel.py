@@ -12,7 +12,7 @@ overlaps the other's MMAs.
 
 from typing import Any
 
-from cutlass import Boolean, Int8, Int32, cute
+from cutlass import Int8, Int32, cute
 
 from ..dsl import ptx
 from ..dsl.control_flow import Var, elect_one, if_else, when, where
@@ -20,6 +20,7 @@ from ..epilogue.buffers import WARPGROUP_THREADS
 from ..epilogue.epilogue import Epilogue
 from ..epilogue.part import EpilogueWarps
 from ..epilogue.pipeline import EpiloguePipeline, epilogue_copies
+from ..formats.fp8_blocks import Fp8Blocks
 from ..memory.barriers import BARRIER_BYTES, arrive, barrier_at, init_barriers
 from ..memory.copy_warps import run_copy_warp
 from ..memory.layout import ALIGNMENT, COPY_WARPS
@@ -33,8 +34,8 @@ from ..variant import Variant
 from .fixup import Fixup
 from .fragments import SwappedFragments, WarpgroupFragments
 from .mainloop import Mainloop
-from .mixed_input import MixedInputMainloop
-from .promotion import PromotingMainloop
+from .mixed_input import WgmmaMixedInputMainloop
+from .promotion import BlockwiseMainloop, RowwiseMainloop
 from .resources import (
     BLOCK_ROWS,
     CONSUMERS,
@@ -46,9 +47,11 @@ from .resources import (
     promotes,
     registers,
     sums_in_two_levels,
+    uses_warp_mma,
     warps_per_tile,
 )
 from .two_level import TwoLevelMainloop
+from .warp_mma import WarpMmaMainloop
 
 _TMA_WARP, _SCHEDULER_WARP, _FIRST_COPY_WARP = 0, 1, 2
 
@@ -91,8 +94,9 @@ class Sm90Kernel:
         variant, smem = self.variant, self._smem
         base = Int32(cute.arch.get_dyn_smem(Int8, ALIGNMENT).toint())
         # Broadcast by a shuffle, or ptxas would reread a slow special register in every loop. The
-        # FP8 loop is the exception: its instructions are then scheduled worse.
-        self._base = base if promotes(variant) else cute.arch.make_warp_uniform(base)
+        # blockwise FP8 loop is the exception: its instructions are then scheduled worse.
+        blockwise = isinstance(variant.format, Fp8Blocks)
+        self._base = base if blockwise else cute.arch.make_warp_uniform(base)
         # Offsets among the control words, which begin with the tile queue.
         order = QUEUE_BYTES + 2 * smem.stages * BARRIER_BYTES
         inputs = order + CONSUMERS * BARRIER_BYTES
@@ -170,11 +174,13 @@ class Sm90Kernel:
         epilogue = Epilogue(buffers, warps, params, descriptors)
         mainloop: Any
         if isinstance(warps.fragments, SwappedFragments):
-            mainloop = MixedInputMainloop(self._pipeline, params, index, warps.fragments)
+            mixed = WarpMmaMainloop if uses_warp_mma(variant) else WgmmaMixedInputMainloop
+            mainloop = mixed(self._pipeline, params, index, warps.fragments)
         else:
             fragments = WarpgroupFragments(cute.arch.thread_idx()[0] & (WARPGROUP_THREADS - 1))
             plain = TwoLevelMainloop if sums_in_two_levels(variant) else Mainloop
-            mainloop = (PromotingMainloop if promotes(variant) else plain)(
+            fp8 = BlockwiseMainloop if isinstance(variant.format, Fp8Blocks) else RowwiseMainloop
+            mainloop = (fp8 if promotes(variant) else plain)(
                 self._pipeline, first_row, warps.blocks, fragments, epilogue.deferred
             )
         order = OrderBarrier(self._order_barriers, index) if variant.pingpong else None
@@ -186,11 +192,13 @@ class Sm90Kernel:
             if is_mixed_input(variant):
                 part = epilogue.begin(stored._replace(n=tile.n * CONSUMERS + index), 0)
                 mainloop.run(tile)
-                accumulators = [(acc, Boolean(True)) for acc in mainloop._acc]
+                accumulators = mainloop.accumulators(tile.rows - tile.m * variant.tile_m)
             else:
                 part = epilogue.begin(stored, first_row + warp_row)
                 # All warps of a consumer must agree on its rows. A part with no columns has none.
                 live = where(part.has_columns, tile.rows - tile.m * variant.tile_m - first_row, 0)
+                if isinstance(mainloop, RowwiseMainloop):
+                    mainloop.load_scales(params, tile)
                 if order:
                     order.wait()
                 on_issued = order.arrive if order else lambda: None

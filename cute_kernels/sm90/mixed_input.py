@@ -1,32 +1,49 @@
-"""The mixed-input mainloop: a quantized b is converted to bf16 in registers.
+"""The mixed-input mainloops: a quantized b is converted to a's type in registers.
 
 Only WGMMA's left operand can come from registers, and only its right one can be narrow. So this
 swaps a and b and computes the transpose: each consumer takes half of the tile's columns, in blocks
-of 64, and all of its rows. One chunk of K is converted while the one before it is multiplied.
+of 64, and all of its rows.
 """
 
+from itertools import chain
 from typing import Any
 
-from cutlass import BFloat16, Float32, Int32, cute
+from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils import hopper_helpers
 
 from ..dsl import ptx
 from ..dsl.control_flow import Var, if_else, loop, when
 from ..epilogue.fragment import Values
-from ..formats.base import Columns, MixedInput, ThreadColumns
+from ..formats.mixed_input import Columns, MixedInput, ThreadColumns
 from ..memory.barriers import PipelineState
 from ..memory.pipeline import MainloopPipeline
+from ..memory.tma import DTYPES
 from ..params import Params
 from ..schedulers.queue import WorkTile
 from .fragments import SwappedFragments
 from .mainloop import clear, operand
-from .resources import BLOCK_ROWS, CONSUMERS, ctas_per_sm
+from .resources import BLOCK_ROWS, CONSUMERS, ctas_per_sm, uses_warp_mma
 
 _MMA_K = 16  # the K of one WGMMA
 
 
+def variables(columns: Columns) -> list[list[Var]]:
+    return [[Var(word) for word in words] for words in columns]
+
+
+def current(held: list[list[Var]]) -> Columns:
+    return [[register.get() for register in registers] for registers in held]
+
+
+def assign(held: list[list[Var]], columns: Columns) -> None:
+    for register, word in zip(chain(*held), chain(*columns), strict=True):
+        register.set(word)
+
+
 class MixedInputMainloop:
+    """A consumer's columns and accumulators. A subclass has the loop, as `run(tile)`."""
+
     def __init__(
         self, pipeline: MainloopPipeline, params: Params, consumer: Any, fragments: SwappedFragments
     ) -> None:
@@ -35,9 +52,46 @@ class MixedInputMainloop:
         self._pipeline, self._fragments = pipeline, fragments
         self._state = PipelineState(pipeline.stages)
         self._scale_state = PipelineState(pipeline.scale_stages)
+
+        # This thread's columns, two for each block, and where they lie in b's tile.
+        width = variant.tile_n // CONSUMERS
+        run = width // 2 if pipeline.b.halves else width
+        self._cols = [c + i for c in range(0, width, BLOCK_ROWS) for i in (0, fragments.gap)]
+        self._first = consumer * run + fragments.origin.col
+        self._lines = [col + col // run * run for col in self._cols]
+        watched = cute.arch.lane_idx() * (width // 32)
+        watched = consumer * run + watched + (watched & run)
+        quad_lane, in_runs = fragments.origin.row >> 1, uses_warp_mma(variant)
+        columns = ThreadColumns(self._first, self._lines, watched, quad_lane, in_runs)
+        self._converter = variant.format.converter(variant, params, columns)
+        self._acc = [cute.make_rmem_tensor(variant.tile_m // 2, Float32) for _ in self._cols[::2]]
+
+    def accumulators(self, rows: Any) -> list[tuple[Any, Any]]:
+        """Each, with whether this thread holds any of the first `rows` rows in it."""
+        return [(acc, self._fragments.origin.row < rows) for acc in self._acc]
+
+    def read(self, block: int, first: int, cols: int) -> Values:
+        """This thread's cells of some accumulator columns."""
+        values = {}
+        for row, col in self._fragments.cells(cols):
+            piece, half = divmod(self._cols.index(first + col), 2)
+            line = block * self._fragments.rows + row
+            value = self._acc[piece][line // 8 * 4 + 2 * half + line % 2]
+            factor = self._converter.accumulator_factor
+            values[row, col] = value if factor == 1 else value * factor
+        return values
+
+
+class WgmmaMixedInputMainloop(MixedInputMainloop):
+    """One chunk of K is converted while the one before it is multiplied."""
+
+    def __init__(self, pipeline: MainloopPipeline, *rest: Any) -> None:
+        super().__init__(pipeline, *rest)
+        variant, columns = pipeline.variant, len(self._lines)
+        self._dtype = DTYPES[variant.operands.a.dtype]
         self._mma = hopper_helpers.make_trivial_tiled_mma(
-            BFloat16,
-            BFloat16,
+            self._dtype,
+            self._dtype,
             OperandMajorMode.K,
             OperandMajorMode.K,
             Float32,
@@ -48,67 +102,55 @@ class MixedInputMainloop:
         self._mma.set(warpgroup.Field.ACCUMULATE, True)
         a = operand(pipeline, pipeline.a, pipeline.base, variant.tile_m, k_major=True)
         self._a = self._mma.make_fragment_B(self._mma.get_slice(0).partition_B(a))
-
-        # This thread's columns, two for each block, and where they lie in b's tile.
-        width = variant.tile_n // CONSUMERS
-        run = width // 2 if pipeline.b.halves else width
-        self._cols = [c + i for c in range(0, width, BLOCK_ROWS) for i in (0, fragments.gap)]
-        self._first = consumer * run + fragments.origin.col
-        self._lines = [col + col // run * run for col in self._cols]
-        watched = cute.arch.lane_idx() * (width // 32)
-        watched = consumer * run + watched + (watched & run)
-        columns = ThreadColumns(self._first, self._lines, watched, fragments.origin.row >> 1)
-        self._converter = variant.format.converter(variant, params, columns)
         shape = self._mma.partition_shape_C((BLOCK_ROWS, variant.tile_m))
-        self._acc = [cute.make_rmem_tensor(shape, Float32) for _ in self._cols[::2]]
-        self._chunk = 4 * _MMA_K // (len(self._acc) * ctas_per_sm(variant))
-        words = self._converter.scale_words
-        self._next_scales = [[Var(0) for _ in range(words)] for _ in self._lines]
+        self._acc = [cute.make_tensor(acc.iterator, cute.make_layout(shape)) for acc in self._acc]
+        fits = 4 * _MMA_K // (len(self._acc) * ctas_per_sm(variant))
+        self._chunk = min(fits, variant.tile_k // 2)
+        self._next_scales = variables([[0] * self._converter.scale_words] * columns)
         self._next_slow = Var(0)
-        self._next_pairs = [[Var(0) for _ in range(self._chunk // 8)] for _ in self._lines]
+        self._next_pairs = variables([[0] * (self._chunk // 8)] * columns)
 
     def run(self, tile: WorkTile) -> None:
-        """No MMA is in flight across the loop's back edge, or ptxas would serialise them all."""
-        pipeline, state, k_tiles = self._pipeline, self._state, self._pipeline.k_tiles(tile)
+        """No MMA is in flight across the loop's back edge, or ptxas might serialise them all."""
+        pipeline, k_tiles = self._pipeline, self._pipeline.k_tiles(tile)
         self._converter.begin(tile)
         for acc in self._acc:
             clear(acc)
-        pipeline.wait_full(state)
-        self._open_stage()
+        pipeline.wait_full(self._state)
+        self._open_stage(tile.first_k)
         for index in loop(k_tiles):
-            scales = [[word.get() for word in words] for words in self._next_scales]
+            next_k, more = tile.first_k + (index + 1) * pipeline.variant.tile_k, index + 1 < k_tiles
+            scales = current(self._next_scales)
             if not self._converter.has_slow_path:
-                self._stage(scales, index + 1 < k_tiles, slow=False)
+                self._stage(scales, next_k, more, slow=False)
                 continue
             # All four warps must take the same branch.
             common, rare = if_else(cute.arch.vote_all_sync(self._next_slow.get() == 0))
             with common:
-                self._stage(scales, index + 1 < k_tiles, slow=False)
+                self._stage(scales, next_k, more, slow=False)
             with rare:
-                self._stage(scales, index + 1 < k_tiles, slow=True)
+                self._stage(scales, next_k, more, slow=True)
 
-    def _open_stage(self) -> None:
+    def _open_stage(self, k: Any) -> None:
         """Loads a stage's scales, and converts its first chunk."""
         address = self._pipeline.scales(self._scale_state.index)
-        scales = self._converter.load_scales(address)
+        scales = self._converter.load_scales(address, k)
         if self._converter.has_slow_path:
             self._next_slow.set(self._converter.needs_slow_path(address))
-        converted = self._converter.convert(self._load_elements(0), scales, 0)
-        for registers, words in zip(
-            (*self._next_scales, *self._next_pairs), (*scales, *converted), strict=True
-        ):
-            for register, word in zip(registers, words, strict=True):
-                register.set(word)
+        assign(self._next_scales, scales)
+        assign(self._next_pairs, self._converter.convert(self._load_elements(0), scales, 0))
 
-    def _stage(self, scales: Columns, more: Any, slow: bool) -> None:
-        """Multiplies one K tile, and opens the next if there is `more`."""
+    def _stage(self, scales: Columns, next_k: Any, more: Any, slow: bool) -> None:
+        """Multiplies one K tile, and opens the one at `next_k` if there is `more`."""
         pipeline, stage = self._pipeline, self._state.index
-        pairs = [[word.get() for word in words] for words in self._next_pairs]
+        pairs = current(self._next_pairs)
         for k in range(0, pipeline.variant.tile_k, self._chunk):
             following = k + self._chunk
             last = following == pipeline.variant.tile_k
             elements = [] if last else self._load_elements(following)
-            self._multiply(self._converter.finish(pairs, scales, k) if slow else pairs, k)
+            for _ in range(2 if slow else 0):
+                pairs = self._converter.enlarge(pairs, scales, k)
+            self._multiply(pairs, k)
             warpgroup.wait_group(1)  # the chunk before this one has left its registers
             if not last:
                 pairs = self._converter.convert(elements, scales, following)
@@ -116,7 +158,7 @@ class MixedInputMainloop:
         self._scale_state.advance()
         with when(more):
             pipeline.wait_full(self._state)
-            self._open_stage()
+            self._open_stage(next_k)
         warpgroup.wait_group(0)
         pipeline.release(stage)
 
@@ -143,17 +185,6 @@ class MixedInputMainloop:
                 registers = cute.make_rmem_tensor(4, Int32)
                 for i in range(4):
                     registers[i] = pairs[2 * block + i % 2][2 * k_block + i // 2]
-                b = cute.make_tensor(cute.recast_ptr(registers.iterator, dtype=BFloat16), layout)
+                b = cute.make_tensor(cute.recast_ptr(registers.iterator, dtype=self._dtype), layout)
                 cute.gemm(self._mma, acc, b[None, None, 0], a, acc)
         warpgroup.commit_group()
-
-    def read(self, block: int, first: int, cols: int) -> Values:
-        """This thread's cells of some accumulator columns."""
-        values = {}
-        for row, col in self._fragments.cells(cols):
-            piece, half = divmod(self._cols.index(first + col), 2)
-            line = block * self._fragments.rows + row
-            value = self._acc[piece][line // 8 * 4 + 2 * half + line % 2]
-            factor = self._converter.accumulator_factor
-            values[row, col] = value if factor == 1 else value * factor
-        return values

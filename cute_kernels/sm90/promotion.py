@@ -1,8 +1,8 @@
-"""The FP8 mainloop, which promotes partial sums to fp32.
+"""The FP8 mainloops, which promote partial sums to fp32.
 
 FP8 WGMMA accumulates with about 14 bits, and applies no scales. So each K tile is multiplied into a
-scratch accumulator, which is then scaled and added to the real one in fp32. While one warpgroup
-promotes, the other has the tensor cores.
+scratch accumulator, which is then added to the real one in fp32. While one warpgroup promotes, the
+other has the tensor cores.
 """
 
 from collections.abc import Callable
@@ -15,21 +15,25 @@ from cutlass.cute.nvgpu import warpgroup
 from ..dsl import ptx
 from ..dsl.control_flow import Var, loop
 from ..formats.fp8_blocks import Fp8Blocks
+from ..formats.fp8_rowwise import Fp8Rowwise
 from ..memory.barriers import PipelineState
 from ..memory.pipeline import MainloopPipeline
+from ..params import Params
+from ..schedulers.queue import WorkTile
+from ..variant import ITEM_BYTES
 from .mainloop import Mainloop, clear
 from .resources import BLOCK_ROWS
 
-
-def _floats(address: Any, k_tiles: int) -> list[Any]:
-    return ptx.unpack(ptx.load_shared(address, 4 * k_tiles), "float32")
+_ROWS = (0, 8)  # a thread's rows of a block, from its first
 
 
-class PromotingMainloop(Mainloop):
+def _floats(address: Any, count: int) -> list[Any]:
+    return ptx.unpack(ptx.load_shared(address, 4 * count), "float32")
+
+
+class _PromotingMainloop(Mainloop):
     def __init__(self, pipeline: MainloopPipeline, *rest: Any) -> None:
         super().__init__(pipeline, *rest)
-        assert isinstance(pipeline.variant.format, Fp8Blocks)
-        self._format = pipeline.variant.format
         self._tile_scales = PipelineState(pipeline.scale_stages)  # at the next work tile's first
         self._partial = self._new_accumulator()
         if len(self._a) * len(self._b) > 1:
@@ -70,32 +74,7 @@ class PromotingMainloop(Mainloop):
             start_stage()
         on_issued()
         self._promote(*last, scales.index)
-        if self._format.b_scales == "fixed":
-            self._scale_columns(blocks, scales.index)
         pipeline.release(previous_stage.get())
-
-    def _scale_columns(self, blocks: int, stage: Any) -> None:
-        """Applies scales that are the same in every stage, once."""
-        for piece in range(len(self._b)):
-            scales = self._column_scales(stage, piece)
-            for acc in (self._acc[block][piece] for block in range(blocks)):
-                for i, (_, col) in enumerate(self._fragments.cells(self._cols)):
-                    acc[i] = acc[i] * scales[col]
-
-    def _column_scales(self, stage: Any, piece: int) -> dict[int, Any]:
-        """b's scale for each of this thread's columns of a piece."""
-        variant = self._pipeline.variant
-        base = self._pipeline.scales(stage) + self._format.b_offset(variant)
-        span = self._format.cols_per_scale(variant)
-        first, cols = piece * self._cols, {col for _, col in self._fragments.cells(self._cols)}
-        if span > 1:
-            entries = {col: (first + col) // span for col in cols}
-            loaded = {i: _floats(base + 4 * i, 1)[0] for i in sorted(set(entries.values()))}
-            return {col: loaded[entry] for col, entry in entries.items()}
-        base, scales = base + 4 * (first + self._fragments.origin.col), {}
-        for col in range(0, self._cols, 8):
-            scales[col], scales[col + 1] = _floats(base + 4 * col, 2)
-        return scales
 
     def _start(self, block: int, piece: int) -> None:
         warpgroup.fence()
@@ -103,17 +82,68 @@ class PromotingMainloop(Mainloop):
             self._mma(self._partial, block, piece, k, overwrite=k == 0)
         warpgroup.commit_group()
 
-    def _promote(self, block: int, piece: int, stage: Any) -> None:
-        mode, partial, acc = self._format.b_scales, self._partial, self._acc[block][piece]
-        top = self._first_row + block * BLOCK_ROWS + self._fragments.origin.row
-        rows = {r: _floats(self._pipeline.scales(stage) + 4 * (top + r), 1)[0] for r in (0, 8)}
-        cols = self._column_scales(stage, piece) if mode == "block" else {}
+    def _promote(self, block: int, piece: int, scale_stage: Any) -> None:
+        """Waits for the scratch accumulator, and adds it to a piece of the real one."""
+        raise NotImplementedError
+
+
+class RowwiseMainloop(_PromotingMainloop):
+    """For scales that are the same all along K."""
+
+    def load_scales(self, params: Params, tile: WorkTile) -> None:
+        """Call it before `run`, which hides the latency."""
+        variant, self._row_scales = self._pipeline.variant, {}
+        format, a_idx = variant.format, variant.operands.a_idx
+        assert isinstance(format, Fp8Rowwise)
+        self._column_scale = format.column_scales(variant, params, tile, cute.arch.lane_idx())
+        top = tile.m * variant.tile_m + self._first_row + self._fragments.origin.row
+        for block, r in product(range(len(self._a)), _ROWS):
+            row = top + block * BLOCK_ROWS + r
+            row, exists = tile.first_row + row, row < tile.rows
+            if a_idx:
+                address = params.addresses.a_idx + params.strides.a_idx.row * row
+                row = ptx.load_global(address, ITEM_BYTES[a_idx.dtype], exists, otherwise=-1)
+                exists = (row >= 0) & (row < params.source_rows)
+            self._row_scales[block, r] = format.row_scale(params, tile, row, exists)
+
+    def _multiply(self, blocks: int, k_tiles: Any, on_issued: Callable[[], None]) -> None:
+        super()._multiply(blocks, k_tiles, on_issued)
+        cells, origin = self._fragments.cells(self._cols), self._fragments.origin.col
+        for piece in range(len(self._b)):
+            first = piece * self._cols
+            cols = {col: self._column_scale(first + col, origin) for row, col in cells if row == 0}
+            for block, (i, (row, col)) in product(range(blocks), enumerate(cells)):
+                acc = self._acc[block][piece]
+                acc[i] = acc[i] * cols[col] * self._row_scales[block, row]
+
+    def _promote(self, block: int, piece: int, scale_stage: Any) -> None:
         warpgroup.wait_group(0)
-        if mode == "column":
-            cols = self._column_scales(stage, piece)
-        for i, (row, col) in enumerate(self._fragments.cells(self._cols)):
-            if mode == "block":  # the compiler forms each of these few products once
-                acc[i] = cute.math.fma(partial[i], rows[row] * cols[col], acc[i])
-            else:
-                value = partial[i] * cols[col] if cols else partial[i]
-                acc[i] = cute.math.fma(value, rows[row], acc[i])
+        acc = self._acc[block][piece]
+        for i in range(cute.size(acc)):
+            acc[i] = acc[i] + self._partial[i]
+
+
+class BlockwiseMainloop(_PromotingMainloop):
+    """For scales that the copy warps load with each K tile."""
+
+    def _promote(self, block: int, piece: int, scale_stage: Any) -> None:
+        format, partial, acc = self._pipeline.variant.format, self._partial, self._acc[block][piece]
+        assert isinstance(format, Fp8Blocks)
+        base = self._pipeline.scales(scale_stage)
+        top = self._first_row + block * BLOCK_ROWS + self._fragments.origin.row
+        rows = {r: _floats(base + 4 * (top + r), 1)[0] for r in _ROWS}
+        cells = enumerate(self._fragments.cells(self._cols))
+        base, first = base + format.b_offset(self._pipeline.variant), piece * self._cols
+        if (span := format.cols_per_scale(self._pipeline.variant)) > 1:
+            entries = range(first // span, (first + self._cols - 1) // span + 1)
+            spans = {i: _floats(base + 4 * i, 1)[0] for i in entries}
+            warpgroup.wait_group(0)
+            for i, (row, col) in cells:  # the compiler forms each of these few products once
+                acc[i] = cute.math.fma(partial[i], rows[row] * spans[(first + col) // span], acc[i])
+            return
+        warpgroup.wait_group(0)
+        base, cols = base + 4 * (first + self._fragments.origin.col), {}
+        for col in range(0, self._cols, 8):
+            cols[col], cols[col + 1] = _floats(base + 4 * col, 2)
+        for i, (row, col) in cells:
+            acc[i] = cute.math.fma(partial[i] * cols[col], rows[row], acc[i])

@@ -6,8 +6,9 @@ from functools import cache
 from itertools import product
 
 from ..epilogue.buffers import WARPGROUP_THREADS, EpilogueBuffers
-from ..formats.base import MixedInput
 from ..formats.fp8_blocks import SCALE_K, Fp8Blocks
+from ..formats.fp8_rowwise import Fp8Rowwise
+from ..formats.mixed_input import MixedInput
 from ..memory.layout import ALIGNMENT, operand_layouts, scale_bytes
 from ..memory.smem_plan import SHARED_MEMORY, SmemPlan
 from ..variant import ITEM_BYTES, Variant
@@ -27,9 +28,14 @@ def is_mixed_input(variant: Variant) -> bool:
     return isinstance(variant.format, MixedInput)
 
 
+def uses_warp_mma(variant: Variant) -> bool:
+    """Whether the MMAs are each warp's own: see `warp_mma`."""
+    return is_mixed_input(variant) and variant.tile_m == 16
+
+
 def promotes(variant: Variant) -> bool:
     """Whether each K tile goes through a scratch accumulator: see `promotion`."""
-    return isinstance(variant.format, Fp8Blocks)
+    return isinstance(variant.format, Fp8Blocks | Fp8Rowwise)
 
 
 def consumer_rows(variant: Variant) -> int:
@@ -91,10 +97,11 @@ def ctas_per_sm(variant: Variant) -> int:
 def registers(variant: Variant) -> tuple[int, int]:
     """setmaxnreg for the producer and the consumers. A thread is launched with 168, or 80."""
     if ctas_per_sm(variant) > 1:
-        return 40, 96
-    if variant.format == Fp8Blocks("fixed"):
+        return 48, 96
+    if promotes(variant) and variant.operands.a_idx:
         return 56, 224
-    tight = (1 + sums_in_two_levels(variant)) * consumer_rows(variant) * variant.tile_n > 128 * 128
+    accumulators = 2 if sums_in_two_levels(variant) or promotes(variant) else 1
+    tight = accumulators * consumer_rows(variant) * variant.tile_n > 128 * 128
     return (24, 240) if tight and not variant.uses_copy_warps else (40, 232)
 
 
@@ -164,13 +171,18 @@ def plan_smem(variant: Variant) -> SmemPlan | None:
 
 
 def _mixed_input_reason(variant: Variant) -> str | None:
-    if variant.tile_m not in (16, 32, 64, 128) or variant.tile_n not in (128, 256):
-        return "with an FP4 b, tile_m must be 16, 32, 64 or 128, and tile_n 128 or 256"
-    if variant.tile_k not in (128, 256):
-        return "with an FP4 b, tile_k must be 128 or 256"
+    if variant.tile_m not in (16, 32, 64, 128, 256):
+        return "with mixed input, tile_m must be a power of two from 16 to 256"
+    if variant.tile_n != 128 and (variant.tile_n != 256 or variant.tile_m > 128):
+        return "with mixed input, tile_n must be 128, or 256 if tile_m is at most 128"
+    if variant.tile_k not in (64, 128, 256):
+        return "with mixed input, tile_k must be 64, 128 or 256"
     if variant.pingpong or variant.cluster_size > 1:
-        return "with an FP4 b, there is neither ping-pong nor a cluster"
-    return None if plan_smem(variant) else "two stages do not fit in shared memory"
+        return "with mixed input, there is neither ping-pong nor a cluster"
+    smem = plan_smem(variant)
+    if smem is None or smem.stages * variant.tile_k < variant.format.head_start:
+        return "too few stages fit in shared memory"
+    return None
 
 
 def unsupported_reason(variant: Variant) -> str | None:

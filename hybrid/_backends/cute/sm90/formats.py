@@ -3,34 +3,42 @@
 import torch
 
 from hybrid._backends.cute.variant import dtype_name
-from hybrid._core.formats import E2M1, FP32
+from hybrid._core.formats import E2M1, E4M3, FP32
 from hybrid._core.problem import Epilogue, Grouping, Problem
 from hybrid.cute_kernels.formats.base import UNSCALED, Format
 from hybrid.cute_kernels.formats.fp4_weights import Fp4Weights
 from hybrid.cute_kernels.formats.fp8_blocks import Fp8Blocks
+from hybrid.cute_kernels.formats.fp8_rowwise import Fp8Rowwise
+from hybrid.cute_kernels.formats.fp8_weights import Fp8Weights, Mxfp8Weights
 
 
-def _fp4_weights(problem: Problem) -> Format | str:
-    assert problem.b_format and problem.b_format.block_k
-    a, scales = problem.layouts.a, problem.layouts.b_scales
-    if a.dtype is not torch.bfloat16:
-        return f"an FP4 b is converted to bfloat16, but a is {dtype_name(a)}"
+def _mixed_input(problem: Problem) -> Format | str:
+    a, scales, b = problem.layouts.a, problem.layouts.b_scales, problem.b_format
+    assert b
+    if a.dtype is not torch.bfloat16 and not (a.dtype is torch.float16 and b.scale is E4M3):
+        return f"{b.name} is converted to bfloat16, but a is {dtype_name(a)}"
     if problem.epilogue is Epilogue.DACT or problem.quantize_to:
         return "a mixed-input GEMM neither runs backward nor quantizes its result"
     if problem.grouping is Grouping.VARLEN_K or problem.symmetric:
         return "a mixed-input GEMM is neither symmetric nor grouped along K"
+    if b.scale is FP32:
+        return Fp8Weights()
     if problem.swizzled_scales or (scales.row_stride != 1 and scales.rows > 1):
         return "the scales of b are not contiguous along K"
     in_words = scales.aligned and scales.col_stride % 4 == scales.group_stride % 4 == 0
-    return Fp4Weights(problem.b_format.scale.name, problem.b_format.block_k, skewed=not in_words)
+    assert b.block_k
+    kind = Fp4Weights if b.element is E2M1 else Mxfp8Weights
+    return kind(b.scale.name, b.block_k, skewed=not in_words)
 
 
-def _fp8_blocks(problem: Problem) -> Format | str:
-    assert problem.b_format
+def _fp8(problem: Problem) -> Format | str:
+    assert problem.a_format and problem.b_format
     if problem.grouping is Grouping.VARLEN_K:
         return "FP8 operands cannot be grouped along K"
+    if not (problem.a_format.block_k or problem.b_format.block_k):
+        return Fp8Rowwise()
     if problem.b_format.block_rows == 1:
-        return Fp8Blocks("column" if problem.b_format.block_k else "fixed")
+        return Fp8Blocks("column")
     # A tile's up columns start half of N on, which may be in the middle of a block.
     straddles = problem.has_halves and problem.epilogue is Epilogue.ACT and problem.n % 128
     return Fp8Blocks("column" if problem.b_format.block_rows and straddles else "block")
@@ -44,8 +52,8 @@ def kernel_format(problem: Problem) -> Format | str:
         if plain.dtype in (torch.bfloat16, torch.float16):
             return UNSCALED
         return f"the operands are {dtype_name(plain)}, not bfloat16 or float16"
-    if a is None and b.element is E2M1:
-        return _fp4_weights(problem)
-    if a and a.scale is b.scale is FP32:
-        return _fp8_blocks(problem)
+    if a is None:
+        return _mixed_input(problem)
+    if a.scale is b.scale is FP32:
+        return _fp8(problem)
     return "the tensor cores take quantized operands only if both are FP8 with fp32 scales"

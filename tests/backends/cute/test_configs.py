@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from hybrid import GemmConfig, ops
-from hybrid._backends.cute.sm90.heuristic import DEFAULTS, FP8_DEFAULTS
+from hybrid._backends.cute.sm90.heuristic import DEFAULTS
 from tests.helpers import (
     GPU,
     assert_same_bits,
@@ -19,7 +19,6 @@ from tests.helpers import (
     poisoned,
     randn,
 )
-from tests.ops.quantized_gemm import cases as fp8
 
 pytestmark = pytest.mark.skipif(
     not GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
@@ -164,29 +163,6 @@ def test_fewer_rows_than_a_tile(config):
     for rows in (1, 13, 63):
         a, b = operands(rows, N, K, groups=2)
         check(ops.gemm, a, b, config=replace(config, split_k=1), **FEW_SMS)
-
-
-# 21 blocks of K: two whole runs of scales and a short one, and more than their ring holds.
-FP8_K = 21 * 128
-
-
-@each(FP8_DEFAULTS)
-def test_fp8_blocks(config):
-    a, w = fp8.quantized("fp8_1x128", 2, M, FP8_K), fp8.weights("fp8_128x128", 2, 896, FP8_K)
-    fp8.check(ops.gemm, a, w.mT, config=replace(config, split_k=1), **FEW_SMS)
-
-
-@each([config for config in FP8_DEFAULTS if config.cluster_n == 1][::2])
-@pytest.mark.parametrize("format", ["fp8_1x128", "fp8_row"])
-def test_fp8_columns_gathered_and_gated(config, format):
-    a, w = fp8.quantized(format, 97, FP8_K), fp8.weights(format, len(LENGTHS), 2 * 328, FP8_K)
-    groups = {"cu_seqlens_m": cumulative(LENGTHS), "a_idx": indices(range(sum(LENGTHS))) * 7 % 97}
-    fp8.check(ops.gemm_act, a, w.mT, "swiglu", config=config, **groups, **FEW_SMS)
-
-
-def test_fp8_split_k():
-    a, w = fp8.quantized("fp8_1x128", 37, FP8_K), fp8.weights("fp8_128x128", 896, FP8_K)
-    fp8.check(ops.gemm, a, w.T, config=GemmConfig(split_k=2), **FEW_SMS)
 
 
 def test_groups_in_an_output_whose_rows_are_far_apart():

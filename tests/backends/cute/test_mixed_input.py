@@ -1,4 +1,4 @@
-"""Hopper's mixed-input kernel, which converts an FP4 b in registers."""
+"""Hopper's mixed-input kernel, which converts an FP4 or FP8 b in registers."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hybrid import GemmConfig, QuantizedTensor, explain, ops
-from hybrid._backends.cute.sm90.heuristic import FP4_DEFAULTS
+from hybrid._backends.cute.sm90.heuristic import FP4_DEFAULTS, FP8_WEIGHT_DEFAULTS
 from tests.helpers import assert_same_bits, cumulative, factors, indices, poisoned, randn
 from tests.ops.quantized_gemm.cases import check, quantized, values, weights
 
@@ -16,6 +16,11 @@ formats = pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
 # More stages than any ring holds. The short last one leaves rows of scales off word boundaries.
 WHOLE, RAGGED = 21 * 256, 21 * 256 + 96
 N = 840
+# The tallest tile, whose stages hold half a word of scales, and a tile of each kind of MMA.
+LOOPS = [
+    GemmConfig(tile_m=m, tile_n=128, tile_k=k, cluster_m=1, cluster_n=1, split_k=1)
+    for m, k in ((256, 64), (64, 128), (16, 256))
+]
 
 
 def decodes(op, a, b, *args, **kwargs):
@@ -26,6 +31,29 @@ def decodes(op, a, b, *args, **kwargs):
     return check(op, a, b, *args, **kwargs)
 
 
+def picked(w, config, dtype=torch.bfloat16):
+    """The kernel's values of a weight that is 64 deep, by multiplying it with the identity."""
+    call = (torch.eye(64, dtype=dtype, device="cuda"), w.T)
+    (step,) = explain(ops.gemm, *call, config=config).steps
+    assert step.backend == "cute_sm90" and step.problem.b_format
+    return ops.gemm(*call, config=config, out_dtype=torch.float32)
+
+
+@each(FP8_WEIGHT_DEFAULTS)
+@pytest.mark.parametrize("format", ["fp8_128x128", "mxfp8"])
+def test_product_with_fp8_weights(config, format):
+    a, w = randn(2, 141, RAGGED), weights(format, 2, N, RAGGED)
+    decodes(ops.gemm, a, w.mT, out=poisoned(2, 141, N), config=replace(config, split_k=1))
+
+
+@each(LOOPS)
+@pytest.mark.parametrize("format", ["mxfp4", "fp8_1x128"])
+def test_slices_of_k(config, format):
+    """Some start in the middle of a word of scales, or of a block of 128."""
+    a, w = randn(3, RAGGED), weights(format, 120, RAGGED)
+    decodes(ops.gemm, a, w.T, config=replace(config, split_k=5))
+
+
 @each([*FP4_DEFAULTS, GemmConfig(tile_m=16, tile_n=256, tile_k=256)])
 @pytest.mark.parametrize(("format", "k"), [("mxfp4", WHOLE), ("nvfp4", RAGGED)])
 def test_product(config, format, k):
@@ -33,11 +61,14 @@ def test_product(config, format, k):
     decodes(ops.gemm, a, w.mT, out=poisoned(2, 141, N), config=replace(config, split_k=1))
 
 
-@each(FP4_DEFAULTS[::2])
-@pytest.mark.parametrize("interleave", [None, 1, 32])
-def test_gathered_experts_with_a_gate(config, interleave):
+@each(LOOPS)
+@pytest.mark.parametrize(
+    ("format", "interleave"),
+    [("mxfp4", None), ("mxfp4", 1), ("mxfp4", 32), ("fp8_128x128", None), ("mxfp8", 1)],
+)
+def test_gathered_experts_with_a_gate(config, format, interleave):
     n, rows = 2 * (352 if interleave == 32 else 328), sum(LENGTHS) + 5
-    a, w = randn(97, RAGGED), weights("mxfp4", len(LENGTHS), n, RAGGED)
+    a, w = randn(97, RAGGED), weights(format, len(LENGTHS), n, RAGGED)
     groups = {"cu_seqlens_m": cumulative(LENGTHS), "a_idx": indices(range(rows)) * 7 % 97}
     terms = {"bias": randn(len(LENGTHS), n), "row_scale": factors(rows), "c": randn(rows, n)}
     decodes(
@@ -81,8 +112,9 @@ def test_split_k_and_a_column_major_result(format):
     decodes(ops.gemm, a, w.T, out=poisoned(24, N, major="col"), config=GemmConfig(split_k=1))
 
 
+@each(LOOPS[::2])
 @formats
-def test_every_element_under_every_scale_is_exact(format):
+def test_every_element_under_every_scale_is_exact(config, format):
     """Column j has the scale whose byte is j. Each row of a picks one value of every column."""
     codes = (torch.arange(64) + torch.arange(64) // 16).remainder(16).byte().cuda()
     data = (codes[::2] | codes[1::2] << 4).repeat(256, 1)
@@ -90,26 +122,55 @@ def test_every_element_under_every_scale_is_exact(format):
     if format == "nvfp4":
         scales = scales.view(torch.float8_e4m3fn)
     w = QuantizedTensor(data, scales, format)
-    a, exact = torch.eye(64, dtype=torch.bfloat16, device="cuda"), values(w).bfloat16().T
-    assert explain(ops.gemm, a, w.T).backend == "cute_sm90"
-    got = ops.gemm(a, w.T, out_dtype=torch.float32)
+    exact = values(w).bfloat16().T
+    got = picked(w, config)
     finite = exact.isfinite().all(0)
     assert finite.sum() >= 253 and got[:, ~finite].isnan().all()
     assert torch.equal(got[:, finite], exact[:, finite].float())
+    if format == "nvfp4":
+        assert torch.equal(picked(w, config, torch.float16)[:, finite], got[:, finite])
+
+
+@each(LOOPS[::2])
+@pytest.mark.parametrize("format", ["fp8_row", "mxfp8", "mxfp8_e5m2"])
+def test_fp8_weights_are_their_values_in_bf16(config, format):
+    """Column j holds the byte j, NaN included. The scales span e8m0's range."""
+    dtype = torch.float8_e5m2 if "e5m2" in format else torch.float8_e4m3fn
+    data = torch.arange(256).byte().cuda()[:, None].repeat(1, 64).view(dtype)
+    scales = ((torch.arange(256) * 5 + 6) % 256).byte().cuda()[:, None].repeat(1, 2)
+    w = QuantizedTensor(data, factors(256, 1) if format == "fp8_row" else scales, format)
+    got, exact = picked(w, config), values(w).float().bfloat16().T
+    finite = exact.isfinite().all(0)
+    assert finite.sum() >= 230 and got[:, ~finite].isnan().all()
+    assert torch.equal(got[:, finite], exact[:, finite].float())
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "fp8_1x128"])
+@pytest.mark.parametrize("rows", [5, 200])
+def test_fp16_activations(format, rows):
+    """Only nvfp4 fits in fp16. For the others, a is cast."""
+    a, w = randn(rows, 2688, dtype=torch.float16), weights(format, N, 2688)
+    *cast, gemm = explain(ops.gemm, a, w.T).steps
+    assert gemm.backend == "cute_sm90" and gemm.problem.b_format
+    assert len(cast) == (format != "nvfp4")
+    got, exact = ops.gemm(a, w.T), a.double() @ values(w).T
+    assert got.dtype == torch.float16
+    assert (got - exact).norm() < 2 ** (-8 if cast else -11) * exact.norm()
 
 
 @pytest.mark.sanitize
+@each(LOOPS[::2])
 @pytest.mark.parametrize("offset", [1, 2, 3, 4])
-def test_scales_that_are_a_view_among_nans(offset):
+def test_scales_that_are_a_view_among_nans(config, offset):
     w = weights("mxfp4", N, 352)
     wide = torch.full((N, 19), 255, dtype=torch.uint8, device="cuda")
     w = QuantizedTensor(w.data, wide[:, offset : offset + 11].copy_(w.scales), "mxfp4")
-    amax, config = torch.zeros(1, device="cuda"), GemmConfig(split_k=1)
+    amax = torch.zeros(1, device="cuda")
     _, y = decodes(ops.gemm_act, randn(5, 352), w.T, "relu", amax=amax, config=config)
     assert amax == y.max()
 
 
-@each(FP4_DEFAULTS[::2])
+@each(LOOPS)
 @pytest.mark.parametrize("activation", ["relu", "reglu"])
 def test_one_large_scale_among_small_ones(config, activation):
     """Each matrix has it in another column, so that every warp meets it alone."""
@@ -118,5 +179,5 @@ def test_one_large_scale_among_small_ones(config, activation):
     scales = w.scales.index_put(
         (matrix, 4 * matrix + matrix % 4, matrix % 16), matrix.byte() % 3 + 128
     )
-    w, config = QuantizedTensor(w.data, scales, "mxfp4"), replace(config, split_k=1)
+    w = QuantizedTensor(w.data, scales, "mxfp4")
     decodes(ops.gemm_act, randn(64, 9, 512), w.mT, activation, config=config)

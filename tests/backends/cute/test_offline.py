@@ -14,7 +14,7 @@ from hybrid._backends.cute import sm90 as cute_sm90
 from hybrid._cli.dry_run import kernels, problems
 from hybrid._core.architectures import ARCHITECTURES
 from hybrid._core.operands import Operands
-from hybrid.cute_kernels.sm90.resources import is_mixed_input, sums_in_two_levels
+from hybrid.cute_kernels.sm90.resources import is_mixed_input, sums_in_two_levels, uses_warp_mma
 
 from .families import FAMILIES, QUANTIZED, ints, x
 
@@ -39,7 +39,8 @@ def assert_good_code(variant, folder):
     multiplies, waits = len(re.findall(r"\b[HQ]GMMA\.", sass)), sass.count("WARPGROUP.DEPBAR")
     # Each of the mixed-input loop's two paths also waits at the end of a stage.
     most = max(multiplies // 2, 2) + (2 if is_mixed_input(variant) else 0)
-    assert 0 < waits <= most, f"{variant}: {waits} waits, {multiplies} WGMMAs"
+    assert ("HMMA" in sass) == uses_warp_mma(variant) == (waits == 0)
+    assert waits <= most, f"{variant}: {waits} waits, {multiplies} WGMMAs"
     assert "UTMALDG" in sass and "UTMASTG" in sass
     spilled = int(re.search(r"STACK:(\d+)", dump("-res-usage", cubin))[1])
     assert not spilled, f"{spilled} bytes spill in {variant}"

@@ -5,7 +5,7 @@ DRAM. Bounds blend into each other near a tie, partly because every transfer als
 power that limits the clock.
 """
 
-from math import exp, pi, sin
+from math import ceil, exp, pi, sin
 from typing import NamedTuple
 
 from hybrid._core.problem import Grouping, Problem
@@ -36,12 +36,13 @@ class Rates(NamedTuple):
     cluster: float = 819.0
     split: float = 1970.0
     split_byte: float = 0.012
-    convert: float = 0.0203  # per FP4 element in one SM,
-    mixed_row: float = 0.000184  # and for each row of the tile
-    mixed_stage: float = 108.0
+    convert: float = 0.0165  # per element of a quantized b in one SM,
+    mixed_row: float = 0.000159  # and for each row of the tile
+    mixed_gather: float = 0.0163  # per gathered element of a
+    mixed_stage: float = 127.0
     mixed_tile: float = 220.0
-    mixed_store: float = 0.0393  # per element of the tile
-    paired: float = 0.854  # the share of its time that a tile adds if it shares its SM
+    mixed_store: float = 0.148  # per element of the tile
+    paired: float = 0.845  # the share of its time that a tile adds if it shares its SM
     skipped: float = 0.0951  # what a block of rows that is not multiplied costs all the same
     tail: float = 0.197  # of the time that DRAM takes for one wave, which ends unevenly
     last_wave: float = 0.303  # what ragged groups lose at the end, in waves
@@ -136,17 +137,22 @@ def _overhead(variant: Variant, slices: int, rows: float, rates: Rates) -> float
 def _mixed_input_nanoseconds(
     problem: Problem, variant: Variant, split_k: int, rates: Rates
 ) -> float:
-    """Where b is FP4. Each row of tiles converts all of it, and multiplies its spare rows too."""
+    """Each row of tiles converts all of b, and multiplies its spare rows too."""
     n, groups = problem.n, problem.groups
     load = _blocks(problem, variant.tile_m) * -(-n // variant.tile_n) * groups
     load /= problem.sm_count
-    waves, slices = _waves(problem, load, rates), _slices(problem, load, split_k)
+    ctas = ctas_per_sm(variant)
+    waves, slices = _waves(problem, load, rates), _slices(problem, load / ctas, split_k)
+    if slices > 1:  # the last tiles of an SM come in slices
+        waves = load // ctas * ctas + ceil(load % ctas * slices) / slices
     k = -(-problem.k // variant.tile_k) * variant.tile_k
     # The conversion and the tensor cores contend for the register file, so their times add.
     tile = k * variant.tile_n * (rates.convert + rates.mixed_row * variant.tile_m)
     tile += rates.mixed_stage * k / variant.tile_k
+    if variant.operands.a_idx:
+        tile += rates.mixed_gather * k * variant.tile_m
     tile += rates.mixed_tile + rates.mixed_store * variant.tile_m * variant.tile_n
-    total = tile * (1 / slices + (waves - 1) * (rates.paired if ctas_per_sm(variant) > 1 else 1))
+    total = tile * (1 / slices + (waves - 1 / slices) * (rates.paired if ctas > 1 else 1))
     read = problem.layouts.b.rows * n * groups * _used(problem)
     total = _blend(rates.dram_blend, total, read * rates.dram)
     return total + _overhead(variant, slices, variant.tile_m, rates)

@@ -60,6 +60,7 @@ FP8_DEFAULTS = _configs(
 )
 FP4_DEFAULTS = _configs(
     {
+        (256, 128, 64, False): [_ALONE],
         (128, 256, 128, False): [_ALONE],
         (128, 128, 128, False): [_ALONE],
         (64, 128, 128, False): [_ALONE],
@@ -67,13 +68,14 @@ FP4_DEFAULTS = _configs(
         (16, 128, 256, False): [_ALONE],
     }
 )
+FP8_WEIGHT_DEFAULTS = [*FP4_DEFAULTS[:-1], replace(FP4_DEFAULTS[-1], tile_k=128)]
 _SPLITS = (1, 2, 3, 4, 6, 8, 16)
 _SPLIT_TILE_N = (64, 128)  # other tiles gain too little from a split to be worth a kernel
 
 
 def _defaults(needed: Variant, pinned: bool) -> list[GemmConfig]:
     if is_mixed_input(needed):
-        return FP4_DEFAULTS
+        return FP4_DEFAULTS if needed.format.b_packing == 2 else FP8_WEIGHT_DEFAULTS
     if promotes(needed):
         return FP8_DEFAULTS
     if needed.long_sum:  # a caller's choice of tile holds, whatever it leaves room for

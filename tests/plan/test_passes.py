@@ -47,15 +47,15 @@ TUNED, DECODED, PASS = ("gemm", "cute_sm90"), ("gemm", "triton"), ("dequantize",
     [
         ("fp8_1x128", "fp8_128x128", 16, [TUNED]),
         ("fp8_row", "fp8_tensor", 4 * planner.FEW_ROWS, [TUNED]),
-        (None, "mxfp8", planner.FEW_ROWS, [DECODED]),
-        (None, "mxfp8", planner.FEW_ROWS + 1, [PASS, TUNED]),
+        (None, "mxfp8", planner.FP4_ROWS, [TUNED]),
+        (None, "mxfp8", planner.FP4_ROWS + 1, [PASS, TUNED]),
         (None, "mxfp4", planner.FP4_ROWS, [TUNED]),
         (None, "mxfp4", planner.FP4_ROWS + 1, [PASS, TUNED]),
-        (None, "fp8_128x128", 16, [DECODED]),
+        (None, "fp8_128x128", 16, [TUNED]),
         ("nvfp4", "nvfp4", 16, [PASS, TUNED]),
         ("nvfp4", "nvfp4", planner.FP4_ROWS + 1, [PASS, PASS, TUNED]),
-        ("mxfp8", "mxfp8", 16, [DECODED]),
-        ("mxfp8", "mxfp8", planner.FEW_ROWS, [PASS, PASS, TUNED]),
+        ("mxfp8", "mxfp8", 16, [PASS, TUNED]),
+        ("mxfp8", "mxfp8", planner.FP4_ROWS + 1, [PASS, PASS, TUNED]),
     ],
 )
 def test_passes_on_hopper(hopper, a, b, rows, expected):
@@ -75,7 +75,7 @@ def test_a_tile_that_only_mixed_input_has_is_kept_for_many_rows(hopper):
 
 def test_experts_count_their_own_rows(hopper):
     x = torch.ones(2 * planner.FEW_ROWS, 128, dtype=torch.bfloat16, device=DEVICE)
-    w, cu = weights("mxfp8", 4, 128, 128).mT, cumulative([0] * 4)
+    w, cu = weights("fp8_128x128", 4, 128, 128), cumulative([0] * 4)  # not contiguous along K
     assert steps(ops.gemm, x, w, cu_seqlens_m=cu) == [DECODED]
     assert steps(ops.gemm, x, w, cu_seqlens_m=cu, backend="cute_sm90") == [PASS, TUNED]
     assert "few rows" in hybrid.explain(ops.gemm, x, w, cu_seqlens_m=cu).declined["cute_sm90"]

@@ -6,7 +6,6 @@ the CuTe kernel can read them, or its result quantized after a kernel that canno
 
 from dataclasses import replace
 
-from hybrid._core.formats import E2M1
 from hybrid._core.problem import Grouping, Problem
 from hybrid.config import GemmConfig
 
@@ -45,7 +44,7 @@ def find(request: Request, problem: Problem) -> Plan:
     if not cute:
         return direct(request, problem)
 
-    if problem.a_format and not _declined_by(cute, request, dequantize_first.with_plain_a(problem)):
+    if not _declined_by(cute, request, dequantize_first.with_plain_a(problem)):
         return dequantize_first.only_a(request, problem, declined)
     if request.forced is None:
         if _rows_per_matrix(problem) * (2 if problem.a_format else 1) <= FEW_ROWS:
@@ -59,7 +58,7 @@ def find(request: Request, problem: Problem) -> Plan:
 
 def _declined_by(cute: str | None, request: Request, problem: Problem) -> dict[str, str]:
     declined = declined_by(cute, request, problem)
-    mixed_input = problem.a_format is None and problem.layouts.b.dtype is E2M1.native
+    mixed_input = problem.b_format and not problem.a_format
     many = cute and not declined and mixed_input and _rows_per_matrix(problem) > FP4_ROWS
     if many and not declined_by(cute, request, dequantize_first.dequantized(problem)):
         return {str(cute): "for so many rows it is faster to dequantize b first"}

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from itertools import product
 from typing import Any
 
-from cutlass import cute
+from cutlass import Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from ..dsl import ptx
 from ..dsl.control_flow import Var, loop
+from ..epilogue.buffers import WARPGROUP_THREADS
 from ..formats.fp8_blocks import Fp8Blocks
 from ..formats.fp8_rowwise import Fp8Rowwise
 from ..memory.barriers import PipelineState
@@ -22,8 +23,9 @@ from ..params import Params
 from ..schedulers.queue import WorkTile
 from ..variant import ITEM_BYTES
 from .mainloop import Mainloop, clear
-from .resources import BLOCK_ROWS
+from .resources import BLOCK_ROWS, CONSUMERS
 
+_FIRST_ORDER_BARRIER = 1 + CONSUMERS  # named barriers, after the epilogues'
 _ROWS = (0, 8)  # a thread's rows of a block, from its first
 
 
@@ -36,12 +38,16 @@ class _PromotingMainloop(Mainloop):
         super().__init__(pipeline, *rest)
         self._tile_scales = PipelineState(pipeline.scale_stages)  # at the next work tile's first
         self._partial = self._new_accumulator()
-        if len(self._a) * len(self._b) > 1:
+        pieces = len(self._a) * len(self._b)
+        self._alternates = pieces == 1 and not pipeline.variant.pingpong
+        self._order("arrive", 0, self._first_row > 0)  # the first consumer starts
+        if pieces > 1:
             # False, but ptxas cannot tell. It would otherwise start the next piece in other
             # registers, of which there are too few.
             self._overwrite.set(warpgroup.Field.ACCUMULATE, cute.arch.grid_dim()[1] > 1)
 
     def run(self, k_tiles: Any, rows: Any, on_issued: Callable[[], None]) -> None:
+        self._both_live = rows + self._first_row > BLOCK_ROWS
         super().run(k_tiles, rows, on_issued)
         self._tile_scales.skip(k_tiles)
 
@@ -59,7 +65,9 @@ class _PromotingMainloop(Mainloop):
             for piece in others:
                 self._start(*piece)
                 self._promote(*piece, scales.index)
+            self._order("sync", self._first_row, self._both_live)
             self._start(*last)
+            self._order("arrive", self._first_row ^ BLOCK_ROWS, self._both_live)
             previous_stage.set(self.state.index)
             self.state.advance()
 
@@ -75,6 +83,18 @@ class _PromotingMainloop(Mainloop):
         on_issued()
         self._promote(*last, scales.index)
         pipeline.release(previous_stage.get())
+
+    def _order(self, action: str, first_row: Any, condition: Any) -> None:
+        """Waits at, or arrives at, the order barrier of the consumer that has `first_row`.
+
+        Left alone, two consumers with one piece each can fall into step, and promote at the same
+        time. So each issues a stage's WGMMAs only after the other has issued its own.
+        """
+        if self._alternates:
+            barrier = f"barrier.{action}.aligned $0, {CONSUMERS * WARPGROUP_THREADS};"
+            text = f"{{ .reg .pred p; setp.ne.b32 p, $1, 0; @p {barrier} }}"
+            number = Int32(_FIRST_ORDER_BARRIER + (first_row >> 6))
+            ptx.asm(text, number, Int32(condition))
 
     def _start(self, block: int, piece: int) -> None:
         warpgroup.fence()

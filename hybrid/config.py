@@ -19,6 +19,9 @@ class GemmConfig:
         raster: the dimension along which tiles advance, "m" or "n"; None chooses by shape.
         swizzle: how many clusters wide a band of the raster is, for L2 reuse.
         split_k: the number of slices of K that are computed apart and summed in a fixed order.
+            Hopper splits only its last wave of tiles, into as many of these as fill it.
+        swap_ab: whether Hopper computes the transposed product, so that the knobs above have M and
+            N exchanged. It does not if any of those is given and this is None.
     """
 
     tile_m: int | None = None
@@ -32,6 +35,7 @@ class GemmConfig:
     raster: Literal["m", "n"] | None = None
     swizzle: int | None = None
     split_k: int | None = None
+    swap_ab: bool | None = None
 
     def __post_init__(self) -> None:
         for name in ("tile_m", "tile_n", "tile_k", "cluster_m", "cluster_n", "swizzle", "split_k"):
@@ -40,7 +44,7 @@ class GemmConfig:
                 raise TypeError(f"GemmConfig.{name} is {size!r}; expected an int or None")
             if size is not None and size < 1:
                 raise ValueError(f"GemmConfig.{name} is {size}; expected at least 1")
-        for name in ("pingpong", "persistent", "dynamic"):
+        for name in ("pingpong", "persistent", "dynamic", "swap_ab"):
             flag = getattr(self, name)
             if flag is not None and not isinstance(flag, bool):
                 raise TypeError(f"GemmConfig.{name} is {flag!r}; expected a bool or None")

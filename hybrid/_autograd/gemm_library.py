@@ -46,7 +46,7 @@ def _encode(config: GemmConfig | None) -> list[int] | None:
 @cache
 def _decode(codes: tuple[int, ...]) -> GemmConfig:
     values: dict[str, Any] = {k: code for k, code in zip(_KNOBS, codes, strict=True) if code >= 0}
-    for knob in values.keys() & {"pingpong", "persistent", "dynamic"}:
+    for knob in values.keys() & {"pingpong", "persistent", "dynamic", "swap_ab"}:
         values[knob] = bool(values[knob])
     if "raster" in values:
         values["raster"] = _RASTERS[values["raster"]]

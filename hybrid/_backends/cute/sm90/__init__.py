@@ -9,7 +9,7 @@ from hybrid._core.device import Device
 from hybrid._core.problem import Problem
 from hybrid.config import GemmConfig
 
-from . import heuristic
+from . import heuristic, swap
 from .formats import kernel_format
 from .heuristic import variant
 
@@ -34,4 +34,8 @@ def plan(problem: Problem, device: Device, config: GemmConfig) -> Launch:
     from hybrid._backends.cute import launch  # imports the DSL
 
     kernel = variant(problem, config)
-    return with_folding(problem, launch.plan(folded(problem), kernel, config, device, "sm_90a"))
+
+    def plan_kernel(seen: Problem) -> Launch:
+        return with_folding(seen, launch.plan(folded(seen), kernel, config, device, "sm_90a"))
+
+    return swap.plan(problem, plan_kernel) if config.swap_ab else plan_kernel(problem)

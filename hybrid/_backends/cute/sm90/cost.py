@@ -5,10 +5,10 @@ DRAM. Bounds blend into each other near a tie, partly because every transfer als
 power that limits the clock.
 """
 
-from math import exp, pi, sin
+from math import exp, gcd, pi, sin
 from typing import NamedTuple
 
-from hybrid._core.problem import Grouping, Problem
+from hybrid._core.problem import Epilogue, Grouping, Problem
 from hybrid.cute_kernels.epilogue.buffers import EpilogueBuffers
 from hybrid.cute_kernels.sm90.resources import BLOCK_ROWS, ctas_per_sm, is_mixed_input, plan_smem
 from hybrid.cute_kernels.variant import ITEM_BYTES, Variant
@@ -23,9 +23,15 @@ class Rates(NamedTuple):
     receive: float = 0.00909  # per byte into one SM
     fetch_in_step: float = 0.00846  # per byte from L2 and SM, when all SMs fetch: in step,
     fetch: float = 0.0132  # and otherwise, when fewer requests coincide
+    strip: float = 0.5  # what halving the width of b's strips adds to its loads
+    crowd: float = 0.0  # the share lost where rows of tiles each stream b, without multicast,
+    echo: float = 0.0  # and where each CTA loads as much of a, from L2, as of b
+    narrow: float = 0.0  # columns that each WGMMA costs beyond its own
     latency: float = 1050.0  # of a load, which the stages in flight must cover
     contention: float = 0.0397  # added to that, per byte that the epilogue moves beside each stage
     dram: float = 0.000363  # per byte
+    dram_write: float = 0.0
+    cached: float = 2000000.0  # bytes of results that have not reached DRAM when the kernel ends
     store: float = 0.0269  # per byte that an epilogue moves
     activate: float = 0.00681  # per byte of an activation whose stores are deferred
     idle: float = 0.139  # the share of an idle SM's time that the others gain, as clock
@@ -34,8 +40,8 @@ class Rates(NamedTuple):
     gather_in_pairs: float = 0.0384  # and for its gather
     bursts: float = 0.00567  # the share lost because all SMs store at once
     cluster: float = 819.0
-    split: float = 1970.0
-    split_byte: float = 0.012
+    split: float = 1840.0
+    split_byte: float = 0.0176
     convert: float = 0.0203  # per FP4 element in one SM,
     mixed_row: float = 0.000184  # and for each row of the tile
     mixed_stage: float = 108.0
@@ -47,7 +53,8 @@ class Rates(NamedTuple):
     last_wave: float = 0.303  # what ragged groups lose at the end, in waves
     sharp_waves: float = 9.53  # how many waves of ragged groups still have edges
     drift: float = 29300.0  # the K at which lone CTAs drift apart, and fetch half as fast
-    subtile: float = 37.2  # per subtile of an epilogue,
+    tile: float = 0.0  # between tiles
+    subtile: float = 72.5  # per subtile of an epilogue,
     input: float = 265.0  # and more if it cannot load its input ahead
     launch: float = 6830.0
     blend: float = 5.67  # the exponent of the norm that stands for a maximum
@@ -55,6 +62,45 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
+# A short plain product ends before the GPU reaches its power limit, and has rates of its own.
+SHORT_RATES = Rates(
+    multiply=0.00032,
+    stage=61.9,
+    receive=0.00882,
+    fetch_in_step=0.00858,
+    fetch=0.0167,
+    strip=0.861,
+    crowd=0.0578,
+    echo=0.0951,
+    narrow=3.35,
+    latency=848.0,
+    contention=0.0652,
+    dram=0.000315,
+    dram_write=0.000295,
+    cached=422000.0,
+    store=0.00586,
+    idle=0.0306,
+    cooperative=0.00353,
+    bursts=0.00429,
+    cluster=526.0,
+    split=1920.0,
+    split_byte=0.0199,
+    tile=643.0,
+    subtile=76.4,
+    launch=5600.0,
+    blend=8.89,
+    dram_blend=4.44,
+)
+_SHORT = 2**35  # multiply-adds
+
+
+def rates_for(problem: Problem) -> Rates:
+    plain = problem.grouping is Grouping.BATCH and problem.epilogue is Epilogue.LINEAR
+    short = problem.groups * problem.m * problem.n * problem.k < _SHORT * (
+        1 + bool(problem.a_format)
+    )
+    weights_only = problem.b_format and not problem.a_format
+    return SHORT_RATES if plain and short and not (problem.symmetric or weights_only) else RATES
 
 
 def _blend(exponent: float, *times: float) -> float:
@@ -101,18 +147,18 @@ def _mainloop(
     fetch = rates.fetch_in_step if in_step else rates.fetch
     if variant.cluster_size == 1 and not in_step:
         fetch *= 1 + (k / rates.drift) ** 2
-    multiply = rows * variant.tile_n * line_bytes / 2 * rates.multiply
+    # TMA takes nearly as long for a narrow strip of an N-major b as for a whole line.
+    strips = 128 // gcd(128, size * variant.tile_n) if variant.operands.b.row_major else 1
+    b_lines = variant.tile_n * (1 + rates.strip * (strips - 1))
+    multiply = rows * (variant.tile_n + rates.narrow) * line_bytes / 2 * rates.multiply
     return _blend(
         rates.blend,
         multiply * (1 - rates.idle * (1 - busy)),
         rates.stage,
         (rates.latency + rates.contention * moved) / (resources.stages - 1),
         rates.gather * variant.tile_m * line_bytes / 128 if variant.operands.a_idx else 0.0,
-        rates.receive * line_bytes * (a_rows + variant.tile_n),
-        fetch
-        * busy
-        * line_bytes
-        * (a_rows / variant.cluster_n + variant.tile_n / variant.cluster_m),
+        rates.receive * line_bytes * (a_rows + b_lines),
+        fetch * busy * line_bytes * (a_rows / variant.cluster_n + b_lines / variant.cluster_m),
     )
 
 
@@ -152,7 +198,10 @@ def _mixed_input_nanoseconds(
     return total + _overhead(variant, slices, variant.tile_m, rates)
 
 
-def nanoseconds(problem: Problem, variant: Variant, split_k: int, rates: Rates = RATES) -> float:
+def nanoseconds(
+    problem: Problem, variant: Variant, split_k: int, rates: Rates | None = None
+) -> float:
+    rates = rates or rates_for(problem)
     if is_mixed_input(variant):
         return _mixed_input_nanoseconds(problem, variant, split_k, rates)
     groups, ragged = problem.groups, problem.grouping is Grouping.VARLEN_M
@@ -185,7 +234,7 @@ def nanoseconds(problem: Problem, variant: Variant, split_k: int, rates: Rates =
     if not variant.pingpong:
         mainloop *= 1 + rates.cooperative
     subtile = rates.subtile + (rates.input if buffers.load_stages == 1 else 0.0)
-    epilogue = moved * rates.store + subtiles * subtile  # by one warpgroup
+    epilogue = rates.tile + moved * rates.store + subtiles * subtile  # by one warpgroup
     if variant.pingpong:  # two epilogues can run at once, behind a mainloop
         total = mainloop + (waves - 1) * max(mainloop, (mainloop + epilogue) / 2) + epilogue
     elif buffers.deferred:  # the arithmetic is left, and the last tile's stores
@@ -197,6 +246,11 @@ def nanoseconds(problem: Problem, variant: Variant, split_k: int, rates: Rates =
 
     read = k * groups * (m + problem.n * _used(problem))
     streaming = read * ITEM_BYTES[variant.operands.a.dtype] * rates.dram
+    if problem.grouping is Grouping.BATCH:  # the first results stay in L2
+        streaming *= 1 + rates.crowd * (down > 1 and variant.cluster_m == 1)
+        streaming *= 1 + rates.echo * min(a_rows / variant.tile_n, 1) ** 2
+        written = tiles * variant.cluster_size * moved * min(m / (down * variant.cluster_rows), 1)
+        streaming += max(written - rates.cached, 0) * rates.dram_write
     total = _blend(rates.dram_blend, total, streaming * (1 + rates.tail * ragged / waves))
     if variant.cluster_size > 1:
         total += rates.cluster

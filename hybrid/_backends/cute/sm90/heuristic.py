@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from itertools import product
+from operator import itemgetter
 
 from hybrid._backends.cute.schedule import scheduled
 from hybrid._backends.cute.variant import TILE_KNOBS, configured, untiled
@@ -13,6 +14,7 @@ from hybrid.cute_kernels.sm90 import resources
 from hybrid.cute_kernels.sm90.resources import is_mixed_input, promotes
 from hybrid.cute_kernels.variant import Variant
 
+from . import swap
 from .cost import nanoseconds
 from .formats import kernel_format
 
@@ -41,6 +43,19 @@ DEFAULTS = _configs(
         (64, 32, 128, True): [_ALONE],
     }
 )
+# A plain product has no ragged groups to blur its last wave, so finer steps pay for their kernels.
+PLAIN_DEFAULTS = _configs(
+    {
+        (256, 160, 64, False): [_ALONE],
+        (128, 240, 64, False): [_ALONE],
+        (128, 192, 64, False): [_ALONE],
+        (128, 144, 64, False): [_ALONE],
+        (128, 128, 64, False): [_ALONE],
+        (128, 112, 64, False): [_ALONG_M],
+        (64, 80, 128, True): [_ALONE],
+    }
+)
+SWAPPED_DEFAULTS = _configs({(128, n, 64, False): [_ALONE] for n in (176, 208, 224)})
 LONG_SUM_DEFAULTS = _configs(  # these leave registers for a second accumulator
     {
         (128, 192, 64, False): [_ALONG_M, _ALONE],
@@ -68,17 +83,27 @@ FP4_DEFAULTS = _configs(
     }
 )
 _SPLITS = (1, 2, 3, 4, 6, 8, 16)
-_SPLIT_TILE_N = (64, 128)  # other tiles gain too little from a split to be worth a kernel
 
 
-def _defaults(needed: Variant, pinned: bool) -> list[GemmConfig]:
+def _defaults(needed: Variant, wanted: GemmConfig, pinned: bool) -> list[GemmConfig]:
     if is_mixed_input(needed):
         return FP4_DEFAULTS
     if promotes(needed):
         return FP8_DEFAULTS
     if needed.long_sum:  # a caller's choice of tile holds, whatever it leaves room for
         return LONG_SUM_DEFAULTS + DEFAULTS if pinned else LONG_SUM_DEFAULTS
-    return DEFAULTS
+    if wanted.swap_ab:
+        return SWAPPED_DEFAULTS + DEFAULTS if pinned else SWAPPED_DEFAULTS
+    if needed.grouping != "batch" or needed.epilogue != "linear":
+        return DEFAULTS
+    step = 32 if needed.operands.b.row_major else 16  # TMA is slow on strips of 32 bytes
+    return DEFAULTS + [config for config in PLAIN_DEFAULTS if (config.tile_n or 0) % step == 0]
+
+
+def _worth_splitting(tile: Variant) -> bool:
+    """The others gain too little from a split to be worth a kernel."""
+    lone = tile.cluster_size == 1 and (tile.tile_m == 64 or not tile.pingpong)
+    return lone and tile.tile_n in (32, 64, 128, 256)
 
 
 @lru_cache(maxsize=4096)
@@ -91,12 +116,11 @@ def _candidates(
     }
     splits = (wanted.split_k,) if wanted.split_k else _SPLITS if splittable else (1,)
     found, reason = {}, None
-    for default, split_k in product(_defaults(needed, pinned=bool(fixed)), splits):
-        config = replace(default, **fixed, split_k=split_k)
-        small = default.tile_n in _SPLIT_TILE_N and default.cluster_n == 1
-        if split_k > 1 and not (small or wanted.split_k):
-            continue
+    for default, split_k in product(_defaults(needed, wanted, bool(fixed)), splits):
+        config = replace(default, **fixed, split_k=split_k, swap_ab=wanted.swap_ab)
         variant = configured(needed, config, stream_k=True)
+        if split_k > 1 and not (wanted.split_k or _worth_splitting(variant)):
+            continue
         unsupported = resources.unsupported_reason(variant)
         if variant.cluster_size > sm_limit:
             unsupported = (
@@ -115,25 +139,33 @@ def _untiled(problem: Problem) -> Variant:
 
 
 def variant(problem: Problem, config: GemmConfig) -> Variant:
-    return configured(_untiled(problem), config, stream_k=True)
+    return configured(_untiled(swap.oriented(problem, config)), config, stream_k=True)
 
 
 def _options(
     problem: Problem, wanted: GemmConfig
 ) -> tuple[list[tuple[GemmConfig, Variant]], str | None]:
-    splittable = problem.layouts.signals is None
-    return _candidates(_untiled(problem), wanted, splittable, min(problem.sm_count, 4))
+    needed, splittable = _untiled(swap.oriented(problem, wanted)), not problem.layouts.signals
+    return _candidates(needed, wanted, splittable, min(problem.sm_count, 4))
 
 
 def no_config_reason(problem: Problem, wanted: GemmConfig) -> str | None:
     """Why no config agrees with `wanted`, or None."""
     if problem.layouts.signals and wanted.split_k not in (None, 1):
         return "split_k cannot be combined with signals"
-    return _options(problem, wanted)[1]
+    return (wanted.swap_ab and swap.unsupported_reason(problem)) or _options(problem, wanted)[1]
 
 
 def ranked(problem: Problem, wanted: GemmConfig) -> Iterator[GemmConfig]:
     """The configs that agree with `wanted`, least modelled time first, each completed on demand."""
-    options, _ = _options(problem, wanted)
-    options = sorted(options, key=lambda o: nanoseconds(problem, o[1], o[0].split_k or 1))
-    return (scheduled(problem, variant, config, wanted) for config, variant in options)
+    ways = [wanted]
+    free = replace(wanted, persistent=None, dynamic=None) == GemmConfig()
+    if free and not (swap.unsupported_reason(problem) or problem.long_sum):
+        ways.append(replace(wanted, swap_ab=True))
+    timed = []
+    for way in ways:
+        seen = swap.oriented(problem, way)
+        for config, kernel in _options(problem, way)[0]:
+            timed.append((nanoseconds(seen, kernel, config.split_k or 1), seen, kernel, config))
+    timed.sort(key=itemgetter(0))
+    return (scheduled(seen, kernel, config, wanted) for _, seen, kernel, config in timed)

@@ -1,0 +1,43 @@
+"""Swapped operands: the kernel computes ``out.T = b.T @ a.T``, in the same memory.
+
+A tile's height is a multiple of 64, but its width can be any multiple of 16. Swapped, the width
+runs along M, so tiles can fit a token count closely.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from hybrid._backends import FixedLaunch, Launch, for_each_size
+from hybrid._backends.cute import support
+from hybrid._core.problem import Epilogue, Grouping, Problem
+from hybrid.config import GemmConfig
+
+
+def unsupported_reason(problem: Problem) -> str | None:
+    plain = problem.grouping is Grouping.BATCH and problem.epilogue is Epilogue.LINEAR
+    if not plain or problem.symmetric or problem.b_format or problem.layouts.bias:
+        return "swap_ab applies to a dense or batched gemm of 16-bit operands, with no bias"
+    return support.unsupported_reason(swapped(problem))
+
+
+def swapped(problem: Problem) -> Problem:
+    x = problem.layouts
+    results = {"out": x.out.transposed, "c": x.c and x.c.transposed}
+    transposes = x._replace(a=x.b.transposed, b=x.a.transposed, **results)
+    return replace(problem, m=problem.n, n=problem.m, layouts=transposes)
+
+
+def oriented(problem: Problem, config: GemmConfig) -> Problem:
+    """As the kernel sees it."""
+    return swapped(problem) if config.swap_ab else problem
+
+
+def plan(problem: Problem, plan_kernel: Callable[[Problem], Launch]) -> Launch:
+    """The kernel's N is no run-time argument, so each M has its own launch."""
+
+    def plan_size(sized: Problem) -> FixedLaunch:
+        transposed = swapped(sized)
+        launch, sizes = plan_kernel(transposed), transposed.sizes
+        return lambda operands: launch(operands._replace(a=operands.b, b=operands.a), sizes)
+
+    return for_each_size(problem, plan_size)

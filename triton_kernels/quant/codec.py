@@ -11,6 +11,7 @@ from triton.language.target_info import cuda_capability_geq
 from ..interpreter import INTERPRETED
 
 INFINITY = tl.constexpr(0x7F800000)  # as the bits of an fp32
+SPREAD_SCALE = tl.constexpr(2.0**14)
 _FP8_NAN = tl.constexpr(0x7F)
 _ROUNDER = tl.constexpr(2.0**23)  # adding this leaves the nearest integer in an fp32's low bits
 
@@ -40,20 +41,19 @@ def _half(bits: tl.tensor) -> tl.tensor:
 
 @triton.constexpr_function
 def _spread_eight() -> str:
-    """PTX for `decode_nibbles`: moves the eight nibbles of four bytes into fp16x2 fields."""
-    lines = ["prmt.b32 b01, $4, 0, 0x4140;", "prmt.b32 b23, $4, 0, 0x4342;"]
-    for out, pair, shift in ((0, "b01", 0), (1, "b23", 0), (2, "b01", 4), (3, "b23", 4)):
+    """PTX for `spread_nibbles`: makes each nibble of four bytes the high byte of an fp16."""
+    lines = ["shl.b32 s0, $4, 4; shl.b32 m0, $4, 1; mov.b32 s1, $4; shr.b32 m1, $4, 3;"]
+    for odd in (0, 1):
         lines += [
-            f"and.b32 t, {pair}, {0x000F000F << shift};",
-            f"shl.b32 u, t, {12 - shift}; shl.b32 t, t, {9 - shift}; or.b32 t, t, u;",
-            f"and.b32 ${out}, t, 0x8E008E00;",
+            f"and.b32 t, m{odd}, 0x0E0E0E0E; lop3.b32 t, s{odd}, 0x80808080, t, 0xEA;",  # a & b | c
+            f"prmt.b32 ${2 * odd}, t, 0, 0x1404; prmt.b32 ${2 * odd + 1}, t, 0, 0x3424;",
         ]
-    return f"{{ .reg .b32 b01, b23, t, u; {' '.join(lines)} }}"
+    return f"{{ .reg .b32 s0, s1, m0, m1, t; {' '.join(lines)} }}"
 
 
 @triton.jit
-def decode_nibbles(raw: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The even and the odd e2m1 elements of some bytes, as fp16."""
+def spread_nibbles(raw: tl.tensor) -> tl.tensor:
+    """The e2m1 elements of some bytes, divided by SPREAD_SCALE, as fp16."""
     # With its bits in fp16's fields, an element reads as its value times 2^-14, subnormals too.
     if not INTERPRETED and cuda_capability_geq(8):
         even, odd = tl.inline_asm_elementwise(
@@ -63,15 +63,14 @@ def decode_nibbles(raw: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
         low, high = raw.to(tl.uint16) & 0x0F, raw.to(tl.uint16) & 0xF0
         even = _half((low << 12 | low << 9) & 0x8E00)
         odd = _half((high << 8 | high << 5) & 0x8E00)
-    return even * 2.0**14, odd * 2.0**14
+    return tl.interleave(even, odd)
 
 
 @triton.jit
 def decode(raw: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     """Elements as fp16, which holds them all exactly. e2m1 doubles the last dimension."""
     if ELEMENT == "e2m1":
-        even, odd = decode_nibbles(raw)
-        values = tl.interleave(even, odd)
+        values = spread_nibbles(raw) * SPREAD_SCALE
     elif ELEMENT == "e5m2":
         values = _half(raw.to(tl.uint16) << 8)
     elif not INTERPRETED and cuda_capability_geq(8, 9):

@@ -61,7 +61,7 @@ def mma_of(problem: Problem, device: Device) -> str:
     return "scaled" if capability[0] in (10, 12) and native and alike and k_major else "bf16"
 
 
-def _operand_format(format: Format | None, in_words: bool) -> OperandFormat | None:
+def operand_format(format: Format | None, in_words: bool) -> OperandFormat | None:
     if format is None:
         return None
     return OperandFormat(
@@ -98,8 +98,8 @@ def variant_fields(problem: Problem, device: Device, tile_m: int) -> dict[str, A
     mma = mma_of(problem, device)
     words = _in_words(problem, "b", mma)
     return {
-        "a": _operand_format(problem.a_format, words and _in_words(problem, "a", mma)),
-        "b": _operand_format(problem.b_format, words),
+        "a": operand_format(problem.a_format, words and _in_words(problem, "a", mma)),
+        "b": operand_format(problem.b_format, words),
         "mma": mma,
         # Only wgmma's left operand can come from registers, and only its right one can be narrow.
         "swapped": mma != "scaled" and (mma != "e4m3" or tile_m < 64),

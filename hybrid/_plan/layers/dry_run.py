@@ -22,6 +22,9 @@ class DryRun(Planner):
         gemm: Any = super().gemm(*args, **options)
         return lambda operands: self.steps.extend(gemm.steps(operands))
 
+    def launch(self, what: str, run: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *_: self.steps.append(Decision(what, "triton"))
+
 
 class _LightOps:
     """The torch backend's, which give results of the right shapes."""

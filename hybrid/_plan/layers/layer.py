@@ -85,6 +85,10 @@ class Planner:
         tokens = Tokens(axis, self.rows, self.tokens)
         return Gemm(GemmOptions(op, grouping, backend, **options), tokens, transposed)
 
+    def launch(self, what: str, run: Callable[..., Tensor]) -> Callable[..., Any]:
+        """A step that is a Triton launch of its own, and that `explain` calls `what`."""
+        return run
+
 
 class Layer(NamedTuple):
     """One kind of layer.

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hybrid._core.activations import ACTIVATIONS
 
+from .few_tokens import plan_few_tokens
 from .layer import Backward, Forward, LayerInputs, LayerOptions, Planner
 from .projection import (
     DENSE,
@@ -36,6 +37,8 @@ def plan_linear(planner: Planner, example: LayerInputs, keep: bool) -> Forward:
 
 
 def plan_mlp(planner: Planner, example: LayerInputs, keep: bool) -> Forward:
+    if few_tokens := plan_few_tokens(planner, example, keep):
+        return few_tokens
     options, dtype = planner.options, example.x.dtype
     prepare = plan_input(planner, example.x, either_major=True)
     up = plan_activated_projection(planner, dtype, example.w1, keep, options.activation_format)

@@ -17,6 +17,7 @@ from hybrid._core.formats import FORMATS
 from hybrid._core.memory import empty_vector
 from hybrid._core.problem import table_size
 
+from .few_tokens import plan_few_tokens
 from .layer import Backward, Forward, LayerInputs, LayerOptions, Planner
 from .projection import (
     Groups,
@@ -31,6 +32,8 @@ from .projection import (
 
 
 def plan_moe(planner: Planner, example: LayerInputs, keep: bool) -> Forward:
+    if few_tokens := plan_few_tokens(planner, example, keep):
+        return few_tokens
     format, light, dtype = planner.options.activation_format, planner.light, example.x.dtype
     experts = example.w1.shape[0]
     prepare = plan_input(planner, example.x, either_major=False)

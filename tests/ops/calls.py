@@ -67,7 +67,7 @@ class Case:
     n: int = N  # the width after the activation; rounded up to suit the gate layout
     k: int = K
     lengths: tuple = LENGTHS
-    spare: int = 37  # rows (or depth) past the last group, or past the longest under masked_m
+    spare: int = 37  # rows (or K) past the last group, or past the longest under masked_m
 
     def __str__(self):
         parts = [self.op, self.grouping, self.activation, self.interleave, self.majors]
@@ -182,9 +182,8 @@ class Case:
             batch = (BATCH,) if self.grouping == "batch" else ()
             a, b, outside = make_a(*batch, m, k), make_b(*batch, k, n), none_outside(*batch, m)
         if self.has("group_order"):
-            kwargs["group_order"] = torch.randperm(
-                len(self.lengths) if self.lengths else len(b), device=DEVICE
-            ).to(index_dtype)
+            groups = len(b) if b.ndim == 3 else len(self.lengths)
+            kwargs["group_order"] = torch.randperm(groups, device=DEVICE).to(index_dtype)
         return a, b, kwargs, outside
 
     def _per_group(self, groups, n):

@@ -98,7 +98,7 @@ def test_computes_only_the_gradient_that_is_needed(launches, trained, gemms):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("tokens", [1, 32])
+@pytest.mark.parametrize("tokens", [17, 32])
 def test_inference_stores_no_preactivation(backend, launches, mode, tokens):
     inputs = moe_inputs(tokens)
     inputs["w1"].requires_grad_()

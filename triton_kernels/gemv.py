@@ -6,6 +6,7 @@ A layer is two launches. In the first, each (token, choice) pair is a row of the
 A program computes a few columns of one row. Its threads lie along K, and in each step a thread
 takes one chunk: up to 16 bytes of each of the program's weight rows, with one scale for each. The
 products are fp32 FMAs, since tensor cores would need taller tiles than can fill the GPU.
+The rows are a tuple of tensors: as a dimension, Triton would spread them over the threads.
 """
 
 from dataclasses import dataclass
@@ -13,12 +14,10 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language.target_info import cuda_capability_geq
 
 from .dependent import let_next_start, wait_for_previous
 from .gates import preact_column, split_alternate
 from .gemm.variant import OperandFormat
-from .interpreter import INTERPRETED
 from .layout import Layout, Strides, vector_pointers
 from .quant.codec import (
     SPREAD_SCALE,
@@ -32,6 +31,7 @@ from .quant.codec import (
 )
 from .quant.scaling import divide, e8m0_scale, fp32_scale, largest_magnitude
 
+TILE_N = tl.constexpr(8)  # weight rows for each program
 MAX_CHOICES = tl.constexpr(32)  # a thread for each, in the smallest program
 _VECTOR = tl.constexpr(8)  # values of x in one load
 _LARGEST_E4M3 = tl.constexpr(448.0)
@@ -41,7 +41,6 @@ _LARGEST_E4M3 = tl.constexpr(448.0)
 class Variant:
     """What the presence and dtypes of the tensors do not already say."""
 
-    tile_n: int  # weight rows for each program
     threads: int
     chunk: int  # values
     combines: bool
@@ -50,13 +49,11 @@ class Variant:
     w: OperandFormat | None
     x_scale: str | None  # the encoding of x's scales, if it is rounded to e4m3
     x_block: int | None  # the values of x that share a scale, or None for a row
-    stages: int = 1
-    prefetches: bool = False
 
     @property
     def tile_units(self) -> int:
         """The columns of the result that one program makes."""
-        return self.tile_n // 2 if self.gated else self.tile_n
+        return TILE_N.value // (2 if self.gated else 1)
 
     @property
     def per_item(self) -> int:
@@ -108,23 +105,15 @@ def _locate(
 
 
 @triton.jit
-def _step(first: tl.tensor, args: Args, layouts: Args, work: Work, V: tl.constexpr) -> Chunks:
-    index = first + tl.arange(0, V.threads)
-    choice = index // work.chunks if V.combines else 0
-    return _locate(choice, (index - choice * work.chunks) * V.chunk, args, layouts, work, V)
-
-
-@triton.jit
 def _weight_rows(first_unit: tl.tensor, units: tl.tensor, V: tl.constexpr) -> tl.tuple:
     """Each of the tile's rows, as the first of its kind (gate or up) and the distance from that."""
     INTERLEAVE: tl.constexpr = V.interleave
-    ROWS: tl.constexpr = V.tile_n
-    rows = ()
-    for i in tl.static_range(ROWS):
+    rows: tl.tuple = ()
+    for i in tl.static_range(TILE_N):
         if V.gated and INTERLEAVE != 1:
             rows += ((preact_column(first_unit, i % 2, units, INTERLEAVE), i // 2),)
         else:
-            rows += ((first_unit * (ROWS // V.tile_units), i),)
+            rows += ((first_unit * (2 if V.gated else 1), i),)
     return rows
 
 
@@ -132,16 +121,6 @@ def _weight_rows(first_unit: tl.tensor, units: tl.tensor, V: tl.constexpr) -> tl
 def _at(base: tl.tensor, layout: Layout, at: Chunks, row: tl.tensor, col: tl.tensor) -> tl.tensor:
     base += at.expert * layout.group_stride + col.to(tl.int64) * layout.col_stride
     return base + tl.cast(row, tl.int64) * layout.row_stride
-
-
-@triton.jit
-def _prefetch(pointers: tl.tensor, size: tl.tensor) -> None:
-    """Starts to bring `size` bytes from each address into L2, from Hopper on."""
-    if not INTERPRETED and cuda_capability_geq(9):
-        code: tl.constexpr = (
-            "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
-        )
-        tl.inline_asm_elementwise(code, "=r,l,r", [pointers, size], tl.int32, False, 1)
 
 
 @triton.jit
@@ -207,9 +186,8 @@ def _row_amax(args: Args, layouts: Args, work: Work, V: tl.constexpr) -> tl.tens
         bits = tl.zeros_like(thread)[:, None]  # as which NaN orders above Inf
         for first in range(0, work.chunks, V.threads):
             at = _locate(choice, (first + thread) * V.chunk, args, layouts, work, V)
-            bits = tl.maximum(
-                bits, to_bits(largest_magnitude(_load_x(args, layouts, work, at, V), 1))
-            )
+            x = _load_x(args, layouts, work, at, V)
+            bits = tl.maximum(bits, to_bits(largest_magnitude(x, 1)))
         amax = tl.where(choices == choice, tl.max(bits), amax)
     return from_bits(amax)
 
@@ -265,11 +243,10 @@ def gemv_kernel(
     experts: tl.tensor,
     top_k: tl.tensor,
     units: tl.tensor,
-    prefetched: tl.tensor,
     V: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    """`out` is contiguous, and `units` wide. `prefetched` is in bytes of each weight row."""
+    """`out` is contiguous, and `units` wide."""
     if not V.combines:
         # In this order, the second launch may read all but this one's result before it waits.
         wait_for_previous()
@@ -287,18 +264,11 @@ def gemv_kernel(
     work = Work(token, top_k if V.combines else 1, chunks, experts, expert)
 
     thread = tl.arange(0, V.threads)
-    each = _locate(thread, tl.zeros_like(thread), args, layouts, work, V)  # a thread per choice
-    if V.prefetches:
-        for i in tl.static_range(len(rows)):
-            starts = _at(args.w, layouts.w, each, rows[i][0] + rows[i][1], each.k)
-            _prefetch(starts, tl.where(each.live, prefetched, 0))
     acc = _stack([tl.zeros(thread.shape, tl.float32) for _ in rows])
-    if layouts.bias is not None:
+    if layouts.bias is not None:  # a thread starts from each choice's
+        each = _locate(thread, tl.zeros_like(thread), args, layouts, work, V)
         acc = _stack(
-            [
-                _load_entry(args.bias, layouts.bias, each.expert, row[0] + row[1], each)
-                for row in rows
-            ]
+            [_load_entry(args.bias, layouts.bias, each.expert, r[0] + r[1], each) for r in rows]
         )
         acc *= _router_weights(args, layouts, work, each).broadcast_to(thread.shape)[:, None]
     if V.combines:
@@ -307,9 +277,9 @@ def gemv_kernel(
     row_amax = 0.0
     if V.x_scale is not None and V.x_block is None:
         row_amax = _row_amax(args, layouts, work, V)
-    STAGES: tl.constexpr = V.stages
-    for first in tl.range(0, work.choices * chunks, V.threads, num_stages=STAGES):
-        at = _step(first, args, layouts, work, V)
+    for first in range(0, work.choices * chunks, V.threads):
+        nth = (first + thread) // chunks if V.combines else 0
+        at = _locate(nth, (first + thread - nth * chunks) * V.chunk, args, layouts, work, V)
         x, factor = _load_x(args, layouts, work, at, V), _router_weights(args, layouts, work, at)
         w = [_load_weights(args, layouts, at, row, V) for row in rows]
         if layouts.global_scale is not None:
@@ -319,7 +289,9 @@ def gemv_kernel(
             factor *= scale
         if V.per_item == 2:
             factor *= SPREAD_SCALE
-        acc += _stack([_dot(one, x, V) * factor for one in w])
+        # Always true. Without a branch here, ptxas saves registers by loading the rows one by one.
+        if first < work.choices * layouts.x.cols:
+            acc += _stack([_dot(one, x, V) * factor for one in w])
 
     y = tl.sum(acc, 0)[None, :]
     if V.gated:

@@ -1,65 +1,59 @@
 """Inference of `mlp` and `moe` on very few tokens: two launches of matrix-vector products.
 
-Nothing is routed, so each choice reads its expert's weights for itself. That pays while the time
-lost on experts that are chosen twice is less than that of the launches that are saved.
+Nothing is routed, so each choice multiplies its expert's weights for itself.
 """
 
+from typing import Any
 
-from hybrid._core import device as devices
 from hybrid._core.activations import ACTIVATIONS
 from hybrid._core.formats import FORMATS
 
-from .layer import Forward, LayerInputs, Planner
+from .layer import Forward, LayerInputs, LayerOptions, Planner
 
-MAX_TOKENS = 8
-_MAX_REREAD_BYTES = 32 << 20
+_MAX_TOKENS = 8
+_MAX_EXCESS = 64e6  # bytes, which take as long as the launches that are saved
 
 
-def _pays(tokens: int, top_k: int, t: LayerInputs) -> bool:
-    experts = t.w1.shape[0] if t.w1.ndim == 3 else 1
-    distinct = experts * (1 - (1 - min(top_k / experts, 1)) ** tokens)  # under uniform routing
-    reread = (tokens * top_k - distinct) * (t.w1.nbytes + t.w2.nbytes) / experts
-    return tokens <= MAX_TOKENS and reread <= _MAX_REREAD_BYTES
+def _pays(tokens: int, up: Any, down: Any) -> bool:
+    """On an H100, multiplying one weight takes about as long as reading one byte from memory.
+
+    GEMMs would take the time of reading each chosen expert once.
+    """
+    experts = 1 if up.args.ids is None else len(up.args.w)
+    chosen = experts * (1 - (1 - min(up.top_k / experts, 1)) ** tokens)  # under uniform routing
+    multiplied = tokens * up.top_k * (up.n * up.k + down.n * down.k)
+    read = chosen * (up.args.w.nbytes + down.args.w.nbytes) / experts
+    return multiplied - read <= _MAX_EXCESS
 
 
 def plan_few_tokens(planner: Planner, example: LayerInputs, keep: bool) -> Forward | None:
-    """The forward pass, or None if the layer is better off with GEMMs."""
-    options, x, ids = planner.options, example.x, example.topk_ids
-    top_k = 1 if ids is None else ids.shape[1]
-    if keep or planner.light_backend != "triton" or options.backend not in (None, "triton"):
+    """The forward pass, or None if the layer needs GEMMs or is faster with them."""
+    options = planner.options
+    on_triton = planner.light_backend == "triton" and options.backend in (None, "triton")
+    if keep or planner.tokens > _MAX_TOKENS or not on_triton:
         return None
     from hybrid._backends.triton import gemv
 
-    w1_format, w2_format, x_format = (
-        FORMATS[name] if name else None
-        for name in (options.w1_format, options.w2_format, options.activation_format)
-    )
-    weights = [(example.w1, w1_format), (example.w2, w2_format)]
-    if not (_pays(planner.tokens, top_k, example) and gemv.takes(x, weights, x_format, top_k)):
-        return None
-    device = devices.describe(x.device)
-    first = gemv.Args(x, example.w1, example.w1_scales, example.w1_global, example.b1, ids, None)
-    second = gemv.Args(
-        x, example.w2, example.w2_scales, example.w2_global, example.b2, ids, example.topk_weights
-    )
-    up = planner.launch(
-        "gemv_act",
-        gemv.plan(
-            first,
-            w1_format,
-            x_format,
-            ACTIVATIONS[options.activation],
-            options.gate_interleave,
-            False,
-            device,
-        ),
-    )
-    down = planner.launch(
-        "gemv", gemv.plan(second, w2_format, x_format, ACTIVATIONS[None], None, True, device)
-    )
+    def first(t: LayerInputs) -> gemv.Args:
+        return gemv.Args(t.x, t.w1, t.w1_scales, t.w1_global, t.b1, t.topk_ids, None)
 
-    def forward(_: object, t: LayerInputs) -> tuple:
-        hidden = up(t.x, t.w1, t.w1_scales, t.w1_global, t.b1, t.topk_ids, None)
-        return (down(hidden, t.w2, t.w2_scales, t.w2_global, t.b2, t.topk_ids, t.topk_weights),)
+    def second(hidden: Any, t: LayerInputs) -> gemv.Args:
+        return gemv.Args(hidden, t.w2, t.w2_scales, t.w2_global, t.b2, t.topk_ids, t.topk_weights)
+
+    names = options.w1_format, options.w2_format, options.activation_format
+    w1_format, w2_format, x_format = (FORMATS[name] if name else None for name in names)
+    gating, plain = (
+        (ACTIVATIONS[options.activation], options.gate_interleave),
+        (ACTIVATIONS[None], None),
+    )
+    up = gemv.Projection(first(example), w1_format, x_format, *gating, combines=False)
+    down = gemv.Projection(second(example.x, example), w2_format, x_format, *plain, combines=True)
+    if not (gemv.takes(up) and gemv.takes(down) and _pays(planner.tokens, up, down)):
+        return None
+    run_up = planner.launch(f"gemv_act {up.n}×{up.k}", gemv.plan(up))
+    run_down = planner.launch(f"gemv {down.n}×{down.k}", gemv.plan(down))
+
+    def forward(_: LayerOptions, t: LayerInputs) -> Any:
+        return (run_down(second(run_up(first(t)), t)),)
 
     return forward

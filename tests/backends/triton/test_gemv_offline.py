@@ -10,7 +10,9 @@ from hybrid import ops
 from .offline import compiled
 
 
-def moe(format, activation_format=None, tokens=1, experts=8, top_k=4, hidden=2048):
+def moe(format, activation_format=None, tokens=1, experts=8):
+    top_k, hidden = 4, 2048
+
     def bf16(*shape):
         return torch.zeros(shape, dtype=torch.bfloat16)
 

@@ -179,8 +179,14 @@ def test_explain_and_compile():
     assert_same_bits(compiled(**inputs), run(ops.moe, inputs))
 
 
+def large_weights():
+    shapes = {"w1": (1, 2**18, cases.HIDDEN), "w2": (1, cases.HIDDEN, 2**17)}
+    return {name: torch.empty(shape, dtype=HALF, device=DEVICE) for name, shape in shapes.items()}
+
+
 GEMMS = {
     "many tokens": lambda: moe_inputs(17),
+    "large experts read twice": lambda: moe_inputs(8, 1, 1) | large_weights(),
     "many choices": lambda: moe_inputs(1, 40, 33),
     "fp32": lambda: moe_inputs(1, dtype=torch.float32),
     "transposed weights": lambda: moe_inputs(1, transposed=True),

@@ -1,0 +1,59 @@
+"""Inference of `mlp` and `moe` on very few tokens: two launches of matrix-vector products.
+
+Nothing is routed, so each choice multiplies its expert's weights for itself.
+"""
+
+from typing import Any
+
+from hybrid._core.activations import ACTIVATIONS
+from hybrid._core.formats import FORMATS
+
+from .layer import Forward, LayerInputs, LayerOptions, Planner
+
+_MAX_TOKENS = 8
+_MAX_EXCESS = 64e6  # bytes, which take as long as the launches that are saved
+
+
+def _pays(tokens: int, up: Any, down: Any) -> bool:
+    """On an H100, multiplying one weight takes about as long as reading one byte from memory.
+
+    GEMMs would take the time of reading each chosen expert once.
+    """
+    experts = 1 if up.args.ids is None else len(up.args.w)
+    chosen = experts * (1 - (1 - min(up.top_k / experts, 1)) ** tokens)  # under uniform routing
+    multiplied = tokens * up.top_k * (up.n * up.k + down.n * down.k)
+    read = chosen * (up.args.w.nbytes + down.args.w.nbytes) / experts
+    return multiplied - read <= _MAX_EXCESS
+
+
+def plan_few_tokens(planner: Planner, example: LayerInputs, keep: bool) -> Forward | None:
+    """The forward pass, or None if the layer needs GEMMs or is faster with them."""
+    options = planner.options
+    on_triton = planner.light_backend == "triton" and options.backend in (None, "triton")
+    if keep or planner.tokens > _MAX_TOKENS or not on_triton:
+        return None
+    from hybrid._backends.triton import gemv
+
+    def first(t: LayerInputs) -> gemv.Args:
+        return gemv.Args(t.x, t.w1, t.w1_scales, t.w1_global, t.b1, t.topk_ids, None)
+
+    def second(hidden: Any, t: LayerInputs) -> gemv.Args:
+        return gemv.Args(hidden, t.w2, t.w2_scales, t.w2_global, t.b2, t.topk_ids, t.topk_weights)
+
+    names = options.w1_format, options.w2_format, options.activation_format
+    w1_format, w2_format, x_format = (FORMATS[name] if name else None for name in names)
+    gating, plain = (
+        (ACTIVATIONS[options.activation], options.gate_interleave),
+        (ACTIVATIONS[None], None),
+    )
+    up = gemv.Projection(first(example), w1_format, x_format, *gating, combines=False)
+    down = gemv.Projection(second(example.x, example), w2_format, x_format, *plain, combines=True)
+    if not (gemv.takes(up) and gemv.takes(down) and _pays(planner.tokens, up, down)):
+        return None
+    run_up = planner.launch(f"gemv_act {up.n}×{up.k}", gemv.plan(up))
+    run_down = planner.launch(f"gemv {down.n}×{down.k}", gemv.plan(down))
+
+    def forward(_: LayerOptions, t: LayerInputs) -> Any:
+        return (run_down(second(run_up(first(t)), t)),)
+
+    return forward

@@ -64,11 +64,12 @@ class Matrix(NamedTuple):
     row_stride: int
     col_stride: int
     aligned: bool = True  # the first element lies on a 16-byte boundary
+    padded: bool = False  # the gap after each line holds nothing, and may be written
 
     @property
     def transposed(self) -> "Matrix":
-        dtype, rows, cols, group_stride, row_stride, col_stride, aligned = self
-        return Matrix(dtype, cols, rows, group_stride, col_stride, row_stride, aligned)
+        dtype, rows, cols, group_stride, row_stride, col_stride, aligned, padded = self
+        return Matrix(dtype, cols, rows, group_stride, col_stride, row_stride, aligned, padded)
 
     def pitch(self, row_major: bool) -> int:
         """The bytes from one row to the next, or else from one column to the next."""
@@ -101,6 +102,7 @@ class Problem:
         layouts: a `Matrix` for each operand that is a tensor. With a_idx, a's is that before the
             gather. There is none for a `c` that a beta of 0 leaves unread.
         sm_count: the caller's, or the device's.
+        expected_m: a hint of each group's live rows, for estimates of time and nothing else.
         zero_padding: the results whose rows outside every group the backend must zero.
         quantize_to: the format of `quantized_result`. amax is taken before quantization.
         result_dtype: that of a result before it is quantized.
@@ -126,6 +128,7 @@ class Problem:
     quantize_to: Format | None = None
     result_dtype: torch.dtype = torch.bfloat16
     swizzled_scales: bool = False
+    expected_m: int | None = None
 
     @property
     def has_halves(self) -> bool:
@@ -153,6 +156,14 @@ class Problem:
     def sizes(self) -> Sizes:
         a = self.layouts.a
         return self.m, self.k, a.cols if self.grouping is Grouping.VARLEN_K else a.rows
+
+    @property
+    def likely(self) -> "Problem":
+        """For estimates: M counts the rows that are expected to be live, not the room for them."""
+        if self.expected_m is None:
+            return self
+        rows = max(self.expected_m, 1) * (self.groups if self.grouping is Grouping.VARLEN_M else 1)
+        return replace(self, m=rows) if rows < self.m else replace(self, expected_m=None)
 
     def with_layouts(self, **layouts: Any) -> "Problem":
         return replace(self, layouts=self.layouts._replace(**layouts))

@@ -37,7 +37,7 @@ def is_row_major(problem: Problem, name: str) -> bool | None:
     return next((row_major for row_major in orders if matrix.tma_addressable(row_major)), None)
 
 
-def _matrix_reason(problem: Problem, name: str) -> str | None:
+def matrix_reason(problem: Problem, name: str) -> str | None:
     matrix, row_major = getattr(problem.layouts, name), is_row_major(problem, name)
     if not matrix.aligned:
         return f"{name} does not start on a 16-byte boundary"
@@ -51,7 +51,8 @@ def _matrix_reason(problem: Problem, name: str) -> str | None:
             "multiple of 16 bytes apart"
         )
     lines = matrix if row_major else matrix.transposed
-    if name in ("out", "postact") and lines.cols * matrix.dtype.itemsize % TMA_ALIGNMENT:
+    overhangs = lines.cols * matrix.dtype.itemsize % TMA_ALIGNMENT and not matrix.padded
+    if name in ("out", "postact") and overhangs:
         return f"TMA would write past the end of each line of {name}, up to a multiple of 16 bytes"
     gathered = name == "a" and problem.layouts.a_idx
     if gathered and lines.rows * lines.pitch(True) > _MAX_GATHERED_BYTES:
@@ -96,7 +97,7 @@ def unsupported_reason(problem: Problem, wanted: GemmConfig) -> str | None:
     if max(problem.m, problem.k) > _MAX_EXTENT or most_tiles(problem, 64, 16) > MAX_TILES:
         return "the problem has too many tiles for 32-bit indices"
     present = (name for name in TMA_OPERANDS if getattr(problem.layouts, name))
-    reason = next(filter(None, (_matrix_reason(problem, name) for name in present)), None)
+    reason = next(filter(None, (matrix_reason(problem, name) for name in present)), None)
     return reason or (None if wanted.split_k in (None, 1) else split_reason(problem))
 
 

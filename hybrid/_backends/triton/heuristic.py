@@ -189,10 +189,12 @@ def choose_transport(problem: Problem, device: Device, tile: TileShape, splits: 
 
 def _expected_row_tiles(problem: Problem, tile_m: int) -> float:
     """Of all groups together. Ragged lengths are on the device, so this is a guess."""
+    rows = problem.likely.m
     if problem.grouping is Grouping.VARLEN_M:
-        used = min(problem.groups, problem.m)
-        return max(used, problem.m / tile_m + (used - 1) / 2)
-    rows = cdiv(problem.m, 2) if problem.grouping is Grouping.MASKED else problem.m
+        used = min(problem.groups, rows)
+        return max(used, rows / tile_m + (used - 1) / 2)
+    if problem.grouping is Grouping.MASKED and problem.expected_m is None:
+        rows = cdiv(rows, 2)
     tiles = cdiv(rows, tile_m)
     return problem.groups * ((tiles + 1) / 2 if problem.symmetric else tiles)
 

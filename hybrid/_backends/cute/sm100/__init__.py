@@ -13,6 +13,8 @@ from hybrid.cute_kernels.variant import Variant
 from . import formats, heuristic
 from .formats import lowered
 
+_GIGAHERTZ = 1.9
+
 
 def unavailable(device: Device) -> str | None:
     return cute.unavailable_reason("cute_sm100", device)
@@ -33,6 +35,11 @@ def candidates(problem: Problem, device: Device, wanted: GemmConfig) -> Iterator
 
 def variant(problem: Problem, config: GemmConfig) -> Variant:
     return heuristic.variant(lowered(problem), config)
+
+
+def nanoseconds(problem: Problem, config: GemmConfig) -> float:
+    kernel = variant(problem, config)
+    return heuristic.cycles(lowered(problem).likely, kernel, config.split_k or 1) / _GIGAHERTZ
 
 
 def plan(problem: Problem, device: Device, config: GemmConfig) -> Launch:

@@ -74,7 +74,7 @@ def no_config_reason(problem: Problem, wanted: GemmConfig) -> str | None:
     return _options(problem, wanted)[1]
 
 
-def _cycles(problem: Problem, kernel: Variant, split_k: int) -> float:
+def cycles(problem: Problem, kernel: Variant, split_k: int) -> float:
     tiles = most_tiles(problem, kernel.tile_m * kernel.cluster_m, kernel.tile_n * kernel.cluster_n)
     tiles = tiles // 2 + 1 if problem.symmetric else tiles
     rounds = -(-tiles * split_k // (problem.sm_count // kernel.cluster_size))
@@ -92,5 +92,5 @@ def _cycles(problem: Problem, kernel: Variant, split_k: int) -> float:
 def ranked(problem: Problem, wanted: GemmConfig) -> Iterator[GemmConfig]:
     """Every complete config that agrees with `wanted`, least modelled time first."""
     kernels, _ = _options(problem, wanted)
-    order = sorted(kernels, key=lambda c: _cycles(problem, kernels[c], c.split_k or 1))
+    order = sorted(kernels, key=lambda c: cycles(problem.likely, kernels[c], c.split_k or 1))
     return (scheduled(problem, kernels[config], config, wanted) for config in order)

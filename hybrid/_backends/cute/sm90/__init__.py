@@ -9,11 +9,11 @@ from hybrid._core.device import Device
 from hybrid._core.problem import Problem
 from hybrid.config import GemmConfig
 
-from . import heuristic
+from . import cost, heuristic
 from .formats import kernel_format
 from .heuristic import variant
 
-__all__ = ["candidates", "decline", "plan", "unavailable", "variant"]
+__all__ = ["candidates", "decline", "nanoseconds", "plan", "unavailable", "variant"]
 
 
 def unavailable(device: Device) -> str | None:
@@ -30,6 +30,10 @@ def decline(problem: Problem, device: Device, wanted: GemmConfig) -> str | None:
 
 def candidates(problem: Problem, device: Device, wanted: GemmConfig) -> Iterator[GemmConfig]:
     return heuristic.ranked(problem, wanted)
+
+
+def nanoseconds(problem: Problem, config: GemmConfig) -> float:
+    return cost.nanoseconds(problem.likely, variant(problem, config), config.split_k or 1)
 
 
 def plan(problem: Problem, device: Device, config: GemmConfig) -> Launch:

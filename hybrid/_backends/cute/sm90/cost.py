@@ -70,6 +70,8 @@ def _used(problem: Problem) -> float:
 
 def _blocks(problem: Problem, rows: int) -> float:
     """How many blocks of `rows` a group is likely to take."""
+    if problem.grouping is Grouping.MASKED and problem.expected_m is not None:
+        return max(problem.m / rows + 0.5, 1.0)
     if problem.grouping is not Grouping.VARLEN_M:
         return -(-problem.m // rows)
     return max(problem.m / problem.groups / rows + _used(problem) / 2, _used(problem))

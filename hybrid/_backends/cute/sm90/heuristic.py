@@ -134,5 +134,6 @@ def no_config_reason(problem: Problem, wanted: GemmConfig) -> str | None:
 def ranked(problem: Problem, wanted: GemmConfig) -> Iterator[GemmConfig]:
     """The configs that agree with `wanted`, least modelled time first, each completed on demand."""
     options, _ = _options(problem, wanted)
-    options = sorted(options, key=lambda o: nanoseconds(problem, o[1], o[0].split_k or 1))
+    likely = problem.likely
+    options = sorted(options, key=lambda o: nanoseconds(likely, o[1], o[0].split_k or 1))
     return (scheduled(problem, variant, config, wanted) for config, variant in options)

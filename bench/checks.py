@@ -47,7 +47,8 @@ def _against(expect: Callable[[torch.dtype], Any], dtype: torch.dtype = DTYPE) -
 def gemm(name: str, inputs: Inputs) -> Check:
     ordered = ("a", "b", "preact", "activation")
     args = [inputs[key] for key in ordered if key in inputs]
-    kwargs = {key: value for key, value in inputs.items() if key not in (*ordered, "out")}
+    skipped = (*ordered, "out", "expected_m")
+    kwargs = {key: value for key, value in inputs.items() if key not in skipped}
     function = getattr(reference, name)
     dtype = getattr(args[0], "dtype", DTYPE)
     args = [_values(x, torch.float32) if isinstance(x, QuantizedTensor) else x for x in args]

@@ -4,7 +4,6 @@ It is handed its own layouts untimed: transposed scales for `a`, and groups padd
 """
 
 from functools import partial
-from math import ceil
 
 import torch
 from torch import Tensor
@@ -73,9 +72,8 @@ def _unpad_groups(out: Tensor, x: Inputs) -> Tensor:
 
 
 def _masked_arguments(x: Inputs) -> Inputs:
-    expected = ceil(x["masked_m"].float().mean())
     out = torch.zeros_like(x["out"])
-    return _operands(x) | {"out": out, "masked_m": x["masked_m"], "expected_m": expected}
+    return _operands(x) | {"out": out, "masked_m": x["masked_m"], "expected_m": x["expected_m"]}
 
 
 def _masked(a: Operand, b: Operand, out: Tensor, masked_m: Tensor, expected_m: int) -> Tensor:

@@ -30,6 +30,7 @@ class GemmOptions(NamedTuple):
     store_preact: bool = True
     a_format: str | None = None
     b_format: str | None = None
+    expected_m: int | None = None
 
     @property
     def quantized_result(self) -> str:
@@ -141,6 +142,10 @@ def _check_options(options: GemmOptions, x: Operands) -> None:
         raise ValueError("preact_out is a tensor; expected None, since store_preact is False")
     if options.sm_count is not None:
         check_count("sm_count", options.sm_count, 1)
+    if options.expected_m is not None:
+        check_count("expected_m", options.expected_m, 0)
+        if options.grouping not in ("masked_m", "cu_seqlens_m"):
+            raise ValueError("expected_m is given alone; expected it with masked_m or cu_seqlens_m")
     if options.config is not None and not isinstance(options.config, GemmConfig):
         raise TypeError(f"config is {options.config!r}; expected a hybrid.GemmConfig")
 

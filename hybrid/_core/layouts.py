@@ -56,6 +56,7 @@ def make_problem(options: GemmOptions, operands: Operands, device: Device) -> Pr
         quantize_to=quantize_to,
         result_dtype=result_dtype(options, operands),
         swizzled_scales=swizzled,
+        expected_m=options.expected_m,
     )
 
 

@@ -41,6 +41,7 @@ def execute(options: GemmOptions, operands: Operands) -> Operands:
             options,
             type(options.gate_interleave),  # True and 1.0 equal 1, but are refused
             type(options.sm_count),
+            type(options.expected_m),
             type(operands.beta) is float and operands.beta == 0.0,
             operands.a.dtype is torch.float32 and allow_tf32(),
             tuning.active,

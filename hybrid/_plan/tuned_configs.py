@@ -29,6 +29,7 @@ def key(backend: str, problem: Problem, device: Device, wanted: GemmConfig) -> P
         m=round_up(problem.m, 1),
         n=round_up(problem.n, 3),
         k=round_up(problem.k, 1),
+        expected_m=problem.expected_m and round_up(problem.expected_m, 1),
         layouts=Operands._make(map(_kind, problem.layouts)),
     )
     return record_path("autotune", device, repr((backend, wanted, bucket)))

@@ -34,6 +34,7 @@ def gemm(
     cu_seqlens_k: Tensor | None = None,
     a_idx: Tensor | None = None,
     masked_m: Tensor | None = None,
+    expected_m: int | None = None,
     group_order: Tensor | None = None,
     signals: Tensor | None = None,
     backend: str | None = None,
@@ -57,6 +58,8 @@ def gemm(
         cu_seqlens_k: (G+1,). Group g sums over ``cu[g]:cu[g+1]`` of K, giving (G, M, N).
         a_idx: gathers the rows of `a` under cu_seqlens_m, or its columns under cu_seqlens_k.
         masked_m: (G,). Only the first ``masked_m[g]`` rows of batch g are computed.
+        expected_m: with masked_m or cu_seqlens_m, about how many rows a group has. It only guides
+            the choice of kernels, so any value gives the same result up to rounding.
         group_order: (G,). The order in which groups are started.
         signals: (G,), zeroed, with masked_m. Entry g reaches `sm_count` once group g is written.
         backend: forces "cute_sm90", "cute_sm100", "triton" or "torch".
@@ -65,7 +68,7 @@ def gemm(
     """
     if (
         not is_compiling()
-        and c is bias is out is out_dtype is sm_count is config is None
+        and c is bias is out is out_dtype is sm_count is config is expected_m is None
         and cu_seqlens_m is cu_seqlens_k is a_idx is masked_m is group_order is signals is None
         and type(alpha) is type(beta) is float
         and alpha == 1.0
@@ -74,9 +77,9 @@ def gemm(
     ):
         return product
     grouping, extents = _grouping(cu_seqlens_m, cu_seqlens_k, masked_m)
-    options = GemmOptions("gemm", grouping, forced_backend(backend), sm_count, config, out_dtype)
+    common = (grouping, forced_backend(backend), sm_count, config, out_dtype)
     return _run(
-        options,
+        GemmOptions("gemm", *common, expected_m=expected_m),
         a,
         b,
         alpha,
@@ -111,6 +114,7 @@ def gemm_act(
     cu_seqlens_m: Tensor | None = None,
     a_idx: Tensor | None = None,
     masked_m: Tensor | None = None,
+    expected_m: int | None = None,
     group_order: Tensor | None = None,
     signals: Tensor | None = None,
     backend: str | None = None,
@@ -138,7 +142,7 @@ def gemm_act(
     common = (grouping, forced_backend(backend), sm_count, config, out_dtype)
     fusion = (activation, gate_interleave, quantize_to)
     done = _run(
-        GemmOptions("gemm_act", *common, *fusion, store_preact),
+        GemmOptions("gemm_act", *common, *fusion, store_preact, expected_m=expected_m),
         a,
         b,
         alpha,
@@ -175,6 +179,7 @@ def gemm_dact(
     cu_seqlens_m: Tensor | None = None,
     a_idx: Tensor | None = None,
     masked_m: Tensor | None = None,
+    expected_m: int | None = None,
     group_order: Tensor | None = None,
     signals: Tensor | None = None,
     backend: str | None = None,
@@ -195,8 +200,9 @@ def gemm_dact(
     """
     grouping, extents = _grouping(cu_seqlens_m, None, masked_m)
     common = (grouping, forced_backend(backend), sm_count, config, out_dtype)
+    fusion = (activation, gate_interleave, quantize_to)
     done = _run(
-        GemmOptions("gemm_dact", *common, activation, gate_interleave, quantize_to),
+        GemmOptions("gemm_dact", *common, *fusion, expected_m=expected_m),
         a,
         b,
         alpha,

@@ -40,6 +40,7 @@ def grouped_gemm_nt_masked(
     alpha_dtype: str | None = None,
     mma_tiler_mn: tuple[int, int] = (128, 128),
     cluster_shape_mn: tuple[int, int] = (1, 1),
+    expected_m: int | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """``out[:masked_m[g], :, g] = alpha[g] * a[..., g] @ b[..., g].T``, block-scaled. Returns out.
@@ -51,7 +52,7 @@ def grouped_gemm_nt_masked(
         masked_m: (l,), the rows of each group.
         ab_dtype, sf_dtype, sf_vec_size: the elements, the scales, and how many share a scale.
         c_dtype: the dtype of `out`. FP8 saturates.
-        dst_signals, sm_count: as `signals` and `sm_count` in `gemm`.
+        dst_signals, sm_count, expected_m: as `signals`, `sm_count` and `expected_m` in `gemm`.
         alpha, alpha_dtype: l factors, and their dtype.
         mma_tiler_mn, cluster_shape_mn: the tile and cluster on SM100. Other GPUs ignore them.
     """
@@ -89,7 +90,7 @@ def grouped_gemm_nt_masked(
         a_scales=a_scales,
         b_scales=b_scales,
     )
-    run_gemm(GemmOptions(*how, a_format=format, b_format=format), operands)
+    run_gemm(GemmOptions(*how, a_format=format, b_format=format, expected_m=expected_m), operands)
     return out
 
 

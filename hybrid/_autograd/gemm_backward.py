@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hybrid import _backends
 from hybrid._backends.torch.gemm import group_boundaries
 from hybrid._core.call import GemmOptions
+from hybrid._core.device import on_device
 from hybrid._core.operands import INPUTS, Operands, tensors_of
 from hybrid._plan.call import execute
 from hybrid._plan.dispatch import light_backend
+from hybrid._plan.passes import padding
 
 from .autocast import autocast_disabled
 from .library import define_op
@@ -58,6 +61,8 @@ def gradients(ctx: Any, run: RunGemm, result_grads: Sequence[Tensor | None]) -> 
     with autocast_disabled(grad.device):
         if "a" in ctx.wanted or "b" in ctx.wanted:
             operand = backward.as_operand(grad, ctx.operand_dtype)
+        if "a" in ctx.wanted and "b" in ctx.wanted:
+            operand = backward.shared(operand)
         for name, (shape, dtype, column_major, missing) in ctx.wanted.items():
             if missing:
                 found[name] = missing_gradient(missing, grad, shape, dtype)
@@ -85,6 +90,15 @@ class _Backward:
         static = self.saved.extents is None and all(type(size) is int for size in grad.shape)
         aligned = static and grad.ndim > 1 and grad.shape[-2] * dtype.itemsize % 16 == 0
         return (grad if aligned and grad.mT.is_contiguous() else grad.contiguous()).to(dtype)
+
+    def shared(self, grad: Tensor) -> Tensor:
+        """Pads the gradient once, where both GEMMs would, unless the copy has to be recorded."""
+        if grad.ndim != 2 or traced(grad) or needs_grad(grad):
+            return grad
+        if not padding.worth_sharing(grad, len(grad), self.saved.b.shape[-2], self.backend):
+            return grad
+        with on_device(grad.device):
+            return padding.padded_copy(grad, _backends.adapter("triton").copy)
 
     def grad_a(self, grad: Tensor, shape: list[int], column_major: bool) -> Tensor:
         b, a_idx = self.saved.b.mT, self.saved.a_idx

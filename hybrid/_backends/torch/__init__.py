@@ -1,15 +1,20 @@
 """Plain PyTorch, for CPU tensors and for debugging. Its light ops document Triton's too."""
 
+from torch import Tensor
+
 from .activations import activation, dactivation
 from .gemm import candidates, decline, plan, unavailable
 from .quantization import dequantize, quantize, swizzle
 from .routing import bias_dots, combine, cu_seqlens, group_sums, route, sort_weights, unsort
+
+copy = Tensor.copy_
 
 __all__ = [
     "activation",
     "bias_dots",
     "candidates",
     "combine",
+    "copy",
     "cu_seqlens",
     "dactivation",
     "decline",

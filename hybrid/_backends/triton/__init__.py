@@ -5,12 +5,14 @@ from .gemm import decline, plan, unavailable
 from .heuristic import candidates
 from .quantization import dequantize, quantize, swizzle
 from .routing import bias_dots, combine, cu_seqlens, group_sums, route, sort_weights, unsort
+from .strided_copy import copy
 
 __all__ = [
     "activation",
     "bias_dots",
     "candidates",
     "combine",
+    "copy",
     "cu_seqlens",
     "dactivation",
     "decline",

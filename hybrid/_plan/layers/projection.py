@@ -12,6 +12,7 @@ from hybrid._core.layouts import matrix_of
 from hybrid._core.memory import empty_matrix
 from hybrid._core.operands import Operands
 from hybrid._core.problem import TMA_ALIGNMENT
+from hybrid._plan.passes import padding
 
 from .layer import Planner
 
@@ -42,6 +43,15 @@ def plan_addressable(example: Tensor, either_major: bool) -> Callable[[Tensor], 
     if layout.cols * example.itemsize % TMA_ALIGNMENT:  # no plain copy is aligned either
         return Tensor.contiguous
     return lambda x: x.clone(memory_format=torch.contiguous_format)
+
+
+def plan_output_gradient(
+    planner: Planner, example: Tensor, weight: Tensor
+) -> Callable[[Tensor], Tensor]:
+    """As `plan_addressable`, but rows of any width are padded here, once for both their GEMMs."""
+    if padding.worth_sharing(example, planner.rows, weight.shape[-1], planner.options.backend):
+        return lambda grad: padding.padded_copy(grad, planner.light.copy)
+    return plan_addressable(example, either_major=True)
 
 
 def _empty_parts(like: Tensor, rows: int, cols: int, format: Format) -> Parts:

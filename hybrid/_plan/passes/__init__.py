@@ -1,7 +1,8 @@
 """The launches that compute a `Problem`: one backend's GEMM, and any passes around it.
 
-A plain problem goes straight to a backend. A quantized one may need its operands dequantized before
-the CuTe kernel can read them, or its result quantized after a kernel that cannot do that itself.
+A plain problem goes straight to a backend, unless it is worth padding for TMA. A quantized one may
+need its operands dequantized before the CuTe kernel can read them, or its result quantized after a
+kernel that cannot do that itself, or only more slowly.
 """
 
 from dataclasses import replace
@@ -10,7 +11,7 @@ from hybrid._core.formats import E2M1
 from hybrid._core.problem import Grouping, Problem
 from hybrid.config import GemmConfig
 
-from . import blackwell_layouts, dequantize_first, quantize_after
+from . import blackwell_layouts, dequantize_first, padding, quantize_after
 from .direct import Plan, Request, declined_by, direct, empty, usable_cute_backend
 
 __all__ = ["Plan", "Request", "find"]
@@ -25,13 +26,17 @@ def find(request: Request, problem: Problem) -> Plan:
     """The best plan. Needs no GPU, and compiles nothing."""
     if problem.groups == 0 or (problem.m * problem.n == 0 and not problem.layouts.signals):
         return empty(request, problem)
+    cute = usable_cute_backend(request)
+    if cute and (temporaries := padding.temporaries(problem)):
+        gemm = find(request, problem.with_layouts(**temporaries))
+        if any(step.backend == cute for step in gemm.steps):
+            return padding.plan(problem, temporaries, gemm, cute)
     if not (problem.b_format or problem.quantize_to):
         return direct(request, problem)
     if problem.symmetric or problem.grouping is Grouping.VARLEN_K:
         # No GPU kernel takes quantized operands for these.
         plan = dequantize_first.both(request, problem, {})
         return direct(request, problem) if plan.steps[-1].backend == "torch" else plan
-    cute = usable_cute_backend(request)
     declined = _declined_by(cute, request, problem)
     if cute and not declined:
         return direct(request, problem)
@@ -63,12 +68,16 @@ def _declined_by(cute: str | None, request: Request, problem: Problem) -> dict[s
     many = cute and not declined and mixed_input and _rows_per_matrix(problem) > FP4_ROWS
     if many and not declined_by(cute, request, dequantize_first.dequantized(problem)):
         return {str(cute): "for so many rows it is faster to dequantize b first"}
+    if cute and not declined and quantize_after.is_faster(cute, request, problem):
+        return {cute: "the GEMM's best config cannot quantize, and gains more than a pass costs"}
     return declined
 
 
 def _rows_per_matrix(problem: Problem) -> float:
     """Ragged lengths are on the device, so this is a guess."""
+    rows: float = problem.likely.m
     if problem.grouping is Grouping.VARLEN_M:
-        return problem.m / max(min(problem.groups, problem.m), 1)
-    rows = problem.m / 2 if problem.grouping is Grouping.MASKED else problem.m
+        return rows / max(min(problem.groups, rows), 1)
+    if problem.grouping is Grouping.MASKED and problem.expected_m is None:
+        rows /= 2
     return rows if problem.layouts.b.group_stride else rows * problem.groups

@@ -1,4 +1,4 @@
-"""quantize_to where no kernel fuses it: the GEMM writes a temporary, and the quantizer reads it."""
+"""quantize_to as a pass of its own: the GEMM writes a temporary, and the quantizer reads it."""
 
 from dataclasses import replace
 
@@ -7,7 +7,11 @@ from hybrid._backends import Launch
 from hybrid._core.operands import Operands
 from hybrid._core.problem import Grouping, Matrix, Problem, Sizes
 
-from .direct import Plan, light_step, signal_all
+from .direct import Plan, Request, declined_by, light_step, signal_all
+
+# The quantizer's time on an H100, in nanoseconds.
+_LAUNCH = 2500.0
+_PER_VALUE = 0.0012
 
 
 def unfused(problem: Problem) -> Problem:
@@ -25,6 +29,25 @@ def unfused(problem: Problem) -> Problem:
     # A group is complete only once it is quantized, so the GEMM must not signal it.
     problem = problem.with_layouts(**{name: values}, out_scales=None, out_global=None, signals=None)
     return replace(problem, quantize_to=None)
+
+
+def is_faster(cute: str, request: Request, problem: Problem) -> bool:
+    """Whether two launches beat the `cute` kernel's fused one, which has fewer tiles and no split.
+
+    Signals stay with the fused kernel, which raises each as soon as its group is complete.
+    """
+    if problem.quantize_to is None or problem.layouts.signals:
+        return False
+    plain, backend = unfused(problem), _backends.adapter(cute)
+    if declined_by(cute, request, plain):
+        return False
+    fused, gemm = (
+        backend.nanoseconds(each, next(backend.candidates(each, request.device, request.wanted)))
+        for each in (problem, plain)
+    )
+    values = getattr(plain.layouts, problem.quantized_result)
+    count = values.rows * values.cols * (problem.groups if values.group_stride else 1)
+    return gemm + _LAUNCH + _PER_VALUE * count < fused
 
 
 def plan(problem: Problem, gemm: Plan, declined: dict[str, str]) -> Plan:

@@ -16,6 +16,7 @@ from .projection import (
     plan_addressable,
     plan_input,
     plan_input_gradient,
+    plan_output_gradient,
     plan_projection,
     plan_weight_gradient,
 )
@@ -77,7 +78,7 @@ def plan_linear_backward(
 ) -> Backward:
     gradients, light = _plan_first_gradients(planner, example, needs), planner.light
     if planner.options.activation is None:
-        addressable = plan_addressable(example_grad, either_major=True)
+        addressable = plan_output_gradient(planner, example_grad, example.w1)
         return lambda grad, t, kept: gradients(addressable(grad), t)
     gating = ACTIVATIONS[planner.options.activation], planner.options.gate_interleave
     return lambda grad, t, kept: gradients(light.dactivation(grad, kept[0], *gating), t)
@@ -86,7 +87,7 @@ def plan_linear_backward(
 def plan_mlp_backward(
     planner: Planner, example: LayerInputs, example_grad: Tensor, needs: LayerInputs
 ) -> Backward:
-    addressable, light = plan_addressable(example_grad, either_major=True), planner.light
+    addressable, light = plan_output_gradient(planner, example_grad, example.w2), planner.light
     dact, wgrad = plan_activation_gradient(planner), plan_weight_gradient(planner)
     gradients = _plan_first_gradients(planner, example, needs)
     gating = ACTIVATIONS[planner.options.activation], planner.options.gate_interleave

@@ -94,7 +94,11 @@ def plain_product(a: Tensor, b: Tensor, backend: str | None) -> Tensor | None:
 def steps(options: GemmOptions, operands: Operands) -> tuple[Decision, ...]:
     """What `execute` would launch. Call it on fake tensors."""
     allocations = check_call(options, operands)
-    return Gemm(options).steps(_with_results(options, operands, allocations))
+    return _gemm(options, allocations).steps(_with_results(options, operands, allocations))
+
+
+def _gemm(options: GemmOptions, allocations: Allocations) -> Gemm:
+    return Gemm(options, zero_padding=tuple(n for n in ("out", "postact") if n in allocations))
 
 
 def _make_plan(options: GemmOptions, operands: Operands) -> _Plan:
@@ -103,9 +107,7 @@ def _make_plan(options: GemmOptions, operands: Operands) -> _Plan:
         check_memory(argument_name(options, name), tensor)
     writes = tensors_of(operands, OUTPUTS) and not operands.a.is_meta
     return _Plan(
-        Gemm(
-            options, zero_padding=tuple(name for name in ("out", "postact") if name in allocations)
-        ),
+        _gemm(options, allocations),
         allocations,
         operands.a.device.index if operands.a.is_cuda else None,
         overlap_check(options, operands) if writes else None,

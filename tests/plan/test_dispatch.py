@@ -128,14 +128,15 @@ def test_config_and_sm_count_reach_the_backend(pretend, stubs):
 def test_a_large_problem_that_loses_the_tuned_path_warns_once(pretend):
     pretend("sm_90")
     b = empty(1024, 1024)
+    on_triton = hybrid.GemmConfig(tile_m=16)  # so that padding a would not help
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         ops.gemm(misaligned(8, 1024), b)  # small
         ops.gemm(misaligned(2048, 1024), b, backend="triton")  # intended
         ops.gemm(b.float(), b.float())  # has no tuned path
         assert not caught
-        ops.gemm(misaligned(2048, 1024), b)
-        ops.gemm(misaligned(4096, 1024), b)
+        ops.gemm(misaligned(2048, 1024), b, config=on_triton)
+        ops.gemm(misaligned(4096, 1024), b, config=on_triton)
         pretend("sm_80")
         ops.gemm(empty(3000, 1024), b)
     (warning,) = caught

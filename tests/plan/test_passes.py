@@ -96,6 +96,18 @@ def test_quantize_to_is_fused_or_follows(hopper, format, fused):
     assert got == [("gemm_act", "cute_sm90"), *after]
 
 
+@pytest.mark.parametrize(("rows", "after"), [(1, [("quantize", "triton")]), (16384, [])])
+def test_quantize_to_is_fused_only_if_that_is_faster(hopper, rows, after):
+    def call(**options):
+        x, w = (torch.empty(n, 7168, dtype=torch.bfloat16) for n in (rows, 512))
+        x, w = ops.quantize(x, "fp8_1x128"), ops.quantize(w, "fp8_128x128")
+        ops.gemm_act(x, w.T, "swiglu", store_preact=False, **options)
+
+    assert steps(call, quantize_to="fp8_1x128")[2:] == [("gemm_act", "cute_sm90"), *after]
+    if after:
+        assert hybrid.explain(call, quantize_to="fp8_1x128").config == hybrid.explain(call).config
+
+
 class _PlainOnly:
     """Stands in for the Hopper kernel on a CPU: it takes only 16-bit operands."""
 

@@ -25,6 +25,7 @@ _TOKEN_COUNTS = [round(64 * 2 ** (i / 2)) for i in range(17)]  # up to 16,384
 
 def _prepare(cache: str) -> None:
     os.environ.update(HYBRID_CACHE_DIR=f"{cache}/hybrid", TRITON_CACHE_DIR=f"{cache}/triton")
+    del os.environ["HYBRID_COMPILE_JOBS"]  # which a worker sets
     preload()
 
 
@@ -66,7 +67,7 @@ class FirstCalls:
     def __init__(self, case: Case, timeout: float) -> None:
         self._case, self._trains = case, case.op is hybrid.ops.moe
         self._limits = _TRAINING_LIMITS if self._trains else _LIMITS
-        self._cache = TemporaryDirectory()
+        self._cache = TemporaryDirectory(ignore_cleanup_errors=True)
         self._workers = {state: Worker(timeout) for state in self._limits}
 
     def prepare(self) -> None:

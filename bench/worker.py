@@ -1,6 +1,7 @@
 """A process that runs functions for us, and is replaced when one hangs or faults the GPU."""
 
 import multiprocessing
+import os
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
@@ -22,6 +23,7 @@ class Hung(Lost):
 
 def _serve(connection: Connection) -> None:
     multiprocessing.current_process().daemon = False  # or a compiler could start no processes
+    os.environ["HYBRID_COMPILE_JOBS"] = "0"  # builds in the background would disturb timings
     while True:
         function, args = connection.recv()
         try:

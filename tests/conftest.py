@@ -9,6 +9,7 @@ import torch
 
 HAS_GPU = torch.cuda.is_available()
 HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
+os.environ["HYBRID_COMPILE_JOBS"] = "0"  # a test builds only the kernels that it runs
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
     # The interpreter's patches: child processes find them at startup, and this one imports them.

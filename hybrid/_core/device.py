@@ -23,11 +23,14 @@ class Device:
     l2_bytes: int = 0
 
 
+STAND_INS: dict[str, Device] = {}  # by device type, in a process that plans for an absent GPU
+
+
 @cache
 def describe(device: torch.device) -> Device:
     """The `Device` that a tensor's ``.device`` stands for."""
     if device.type != "cuda":
-        return Device("cpu")
+        return STAND_INS.get(device.type, Device("cpu"))
     gpu: Any = torch.cuda.get_device_properties(device)
     return Device(
         kind="hip" if torch.version.hip else "cuda",

@@ -73,6 +73,14 @@ def allow_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
+def compile_jobs() -> int:
+    """How many processes may build kernels in the background."""
+    value = os.environ.get("HYBRID_COMPILE_JOBS") or str(min(len(os.sched_getaffinity(0)), 16))
+    if not value.isdecimal():
+        raise ValueError(f"HYBRID_COMPILE_JOBS is {value!r}; expected a number of processes")
+    return int(value)
+
+
 def checking_indices() -> bool:
     """Whether HYBRID_CHECK asks for the values of index tensors to be validated."""
     return _environment.get(b"HYBRID_CHECK", b"0") not in (b"0", b"")

@@ -23,6 +23,8 @@ from hybrid._plan.cache import round_up, tensor_key
 from hybrid._plan.dispatch import light_backend
 from hybrid._plan.gemm import Gemm, Tokens
 
+from . import prebuild
+
 
 class LayerOptions(NamedTuple):
     """A layer's arguments that are not tensors."""
@@ -114,6 +116,7 @@ def run_forward(
     if entry.plan is None:
         layer.check(options, inputs)
         planner = _checked_planner(layer, options, inputs, inputs.x)
+        prebuild.start(layer, options, inputs, keep)
         entry.plan = layer.plan_forward(planner, inputs, keep), inputs.x.get_device()
     forward, gpu = entry.plan
     if gpu < 0 or gpu == current_gpu():

@@ -10,6 +10,7 @@ from hybrid import GemmConfig, _backends, explain, use_backend
 from hybrid._core.architectures import Architecture
 from hybrid._core.device import Device
 from hybrid._core.problem import Problem
+from hybrid._plan.passes.padding import temporaries
 from hybrid.cute_kernels.variant import Variant
 
 
@@ -26,9 +27,10 @@ def kernels(calls: Callable[[], object], target: Architecture, *, any_size: bool
     With `any_size`, every kernel that the heuristic could choose if their sizes were different.
     """
     backend, device, wanted = _backends.adapter(target.backend), target.example, GemmConfig()
+    padded = (each.with_layouts(**temporaries(each)) for each in problems(calls, device))
     variants = [
         backend.variant(problem, config)
-        for problem in problems(calls, device)
+        for problem in padded
         if backend.decline(problem, device, wanted) is None
         for config in islice(backend.candidates(problem, device, wanted), None if any_size else 1)
     ]

@@ -135,3 +135,16 @@ def test_one_rank_on_nccl_equals_no_group(tmp_path, monkeypatch, device):
         torch.testing.assert_close(got, evaluate(ops.moe, inputs, grad))
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="gloo exchanges only CPU tensors")
+def test_skipped_choices_do_not_count_when_kernels_are_chosen(tmp_path, monkeypatch, launches):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    inputs = moe_inputs(64, top_k=4)
+    inputs["topk_ids"][:, 1:] = -1
+    try:
+        ops.moe(**inputs, group=dist.group.WORLD)
+    finally:
+        dist.destroy_process_group()
+    assert [problem.m for _, problem in launches] == [64, 64]

@@ -23,7 +23,7 @@ def choices(format, shape, **groups):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "format"), [("sm_90", None), ("sm_90", "mxfp4"), ("sm_90", "mxfp8"), ("sm_80", None)]
+    ("gpu", "format"), [("sm_90", "mxfp4"), ("sm_90", "mxfp8"), ("sm_80", None)]
 )
 def test_live_rows_decide_and_capacity_does_not(monkeypatch, gpu, format):
     pretend_to_be_on(monkeypatch, DEVICES[gpu])

@@ -58,7 +58,7 @@ def _may_copy(problem: Problem, name: str) -> bool:
 
 def temporaries(problem: Problem) -> dict[str, Matrix]:
     """The layouts to put in place of those that TMA cannot address, if that is worth the copies."""
-    found = {}
+    found: dict[str, Matrix] = {}
     for name in TMA_OPERANDS:
         matrix = getattr(problem.layouts, name)
         if not (matrix and _may_copy(problem, name) and matrix_reason(problem, name)):

@@ -76,6 +76,15 @@ def backend(request):
 
 
 @pytest.fixture
+def always_fused(monkeypatch):
+    """Keeps quantize_to in any kernel that can do it, also where a pass would be faster."""
+    from .spies import forget_plans
+
+    monkeypatch.setattr("hybrid._plan.passes.quantize_after.is_faster", lambda *_: False)
+    forget_plans(monkeypatch)
+
+
+@pytest.fixture
 def launches(monkeypatch):
     """The (backend, Problem) of each GEMM that the test launches, in order."""
     from .spies import log_launches

@@ -11,7 +11,7 @@ from .direct import Plan, Request, declined_by, light_step, signal_all
 
 # The quantizer's time on an H100, in nanoseconds.
 _LAUNCH = 2500.0
-_PER_VALUE = 0.0012
+_PER_VALUE = 0.001
 
 
 def unfused(problem: Problem) -> Problem:

@@ -44,6 +44,7 @@ def assert_block_scales(got, exact):
 
 @pytest.mark.parametrize("width", [16, 144, 192])
 @pytest.mark.parametrize("name", [None, "swiglu"])
+@pytest.mark.usefixtures("always_fused")
 def test_a_partial_block_takes_its_scale_from_its_own_columns(name, width):
     """A 256-wide tile rereads b's first columns in place of those past the edge."""
     sides = 2 if name else 1
@@ -57,6 +58,7 @@ def test_a_partial_block_takes_its_scale_from_its_own_columns(name, width):
 
 
 @pytest.mark.parametrize(("name", "interleave"), [("silu", None), ("swiglu", 1), ("swiglu", 32)])
+@pytest.mark.usefixtures("always_fused")
 def test_a_partial_block_of_dpreact(name, interleave):
     sides = 2 if interleave else 1
     a, b = operands(M, 192 // sides, K)

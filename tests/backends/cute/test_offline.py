@@ -53,6 +53,7 @@ def test_the_chosen_kernel_neither_spills_nor_serialises(family, rows, tmp_path)
 
 
 @pytest.mark.parametrize("family", QUANTIZED)
+@pytest.mark.usefixtures("always_fused")
 def test_the_chosen_quantized_kernel_neither_spills_nor_serialises(family, tmp_path, monkeypatch):
     monkeypatch.setattr("hybrid._core.device.describe", lambda device: HOPPER.example)
     gemm = explain(QUANTIZED[family], 8192, 8).steps[-1]

@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+import hybrid
 from hybrid import ops
 from hybrid._core.formats import NAMES
 from tests import reference
+from tests.conftest import HOPPER
 from tests.helpers import DEVICE, cumulative, factors, indices, operands, randn
 
 from .cases import OUT, check, values, weights
@@ -30,6 +32,7 @@ def test_an_empty_result_still_signals():
 
 
 @pytest.mark.parametrize("format", NAMES)
+@pytest.mark.usefixtures("always_fused")
 def test_postact_is_the_next_operand(backend, format):
     a, b = operands(139, 768, 64)
     amax = torch.zeros(1, device=DEVICE)
@@ -42,6 +45,7 @@ def test_postact_is_the_next_operand(backend, format):
 
 
 @pytest.mark.parametrize("format", ["fp8_1x128", "mxfp8", "nvfp4"])
+@pytest.mark.usefixtures("always_fused")
 def test_dpreact_in_row_groups(backend, format):
     a, b, preact = randn(40, 64), randn(3, 64, 128, scale=0.1), randn(40, 256)
     terms = {"row_scale": factors(40), "cu_seqlens_m": cumulative([20, 0, 13])}
@@ -65,6 +69,20 @@ def test_masked_rows_dequantize_to_zero(backend, format):
     exact = reference.gemm_act(values(q), values(w), "relu", masked_m=masked_m)[1]
     assert_quantized(got, exact, format)
     assert signals.tolist() == [4, 4, 4] and not values(got)[2, 5:].any()
+
+
+@pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")
+@pytest.mark.parametrize("grouping", ["cu_seqlens_m", "masked_m"])
+def test_few_rows_are_quantized_by_a_pass_after_a_narrow_tile(grouping):
+    a, w = randn(2, 8, 4096), weights("fp8_128x128", 2, 256, 4096).mT
+    masked = grouping == "masked_m"
+    q = ops.quantize(a if masked else a[0], "fp8_1x128")
+    groups = {grouping: indices([8, 3]) if masked else cumulative([2, 5])}
+    call = {"store_preact": False, "quantize_to": "fp8_1x128", **groups}
+    steps = hybrid.explain(ops.gemm_act, q, w, "swiglu", **call).steps
+    assert [step.backend for step in steps] == ["cute_sm90", "triton"]
+    exact = reference.gemm_act(values(q), values(w), "swiglu", **groups)[1]
+    assert_quantized(ops.gemm_act(q, w, "swiglu", **call)[1], exact, "fp8_1x128")
 
 
 def test_no_rows():

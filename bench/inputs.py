@@ -66,7 +66,7 @@ def masked(rows: int, n: int, k: int, groups: int = 32, capacity: int = 512) -> 
         "a": _randn(groups, capacity, k),
         "b": _weight(groups, n, k).mT,
         "masked_m": lengths.round().int(),
-        "expected_m": rows,
+        "expected_m": int(lengths.round().mean().ceil()),
         "out": torch.zeros(groups, capacity, n, dtype=DTYPE, device=DEVICE),
     }
 

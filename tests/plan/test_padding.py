@@ -151,6 +151,12 @@ def test_a_layer_copies_its_gradient_once_at_each_count_of_a_bucket(copies):
         assert copies.call_count == 2 * calls
 
 
+def test_a_layer_in_which_no_width_is_aligned(copies):
+    for tokens in (67, 65):
+        cases.check(ops.mlp, cases.mlp, cases.mlp_inputs(tokens, hidden=45, inner=21, bias=True))
+    assert copies.call_count > 0
+
+
 def test_gemm_copies_its_gradient_once(copies):
     a, b = (x.requires_grad_() for x in operands(67, 301, 64))
     grad = randn(67, 301).contiguous()

@@ -13,7 +13,6 @@ from pathlib import Path
 import torch
 
 from hybrid import _backends
-from hybrid._backends.cute import target
 from hybrid._backends.global_scales import folded
 from hybrid._core import device as devices
 from hybrid._plan.cache import round_up
@@ -39,8 +38,8 @@ def _variants(job: Job, tokens: int) -> Iterator[Variant]:
     if job.training:
         job.layer.plan_backward(planner, inputs, out, _NEEDS)(out, inputs, kept)
     for step in planner.steps:
-        if step.problem and step.backend == job.backend:
-            variant = _backends.adapter(job.backend).variant(step.problem, step.config)
+        if step.problem and step.backend == job.architecture.backend:
+            variant = _backends.adapter(job.architecture.backend).variant(step.problem, step.config)
             yield variant.with_alpha_beta() if folded(step.problem).layouts.alpha else variant
 
 
@@ -63,12 +62,10 @@ def _build(variant: Variant, arch: str) -> None:
 def main() -> None:
     claim = Path(sys.argv[1])
     job: Job = pickle.loads(claim.read_bytes())
-    architecture = target(job.backend, job.device)
-    assert architecture
     devices.STAND_INS["meta"] = job.device
     # This process has used neither threads nor CUDA, so its workers can inherit its imports.
     with ProcessPoolExecutor(job.processes, get_context("fork")) as pool:
-        builds = [pool.submit(_build, variant, architecture.name) for variant in kernels(job)]
+        builds = [pool.submit(_build, variant, job.architecture.name) for variant in kernels(job)]
         while wait(builds, timeout=0.1).not_done:
             if os.getppid() != job.parent:
                 claim.unlink(missing_ok=True)  # the layer's next user finishes the job

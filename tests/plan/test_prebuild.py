@@ -1,4 +1,4 @@
-"""The helper process that builds an MoE layer's kernels. It needs no GPU."""
+"""The helper process that builds an MoE layer's kernels. It needs no GPU, and must survive one."""
 
 import os
 import pickle
@@ -22,7 +22,6 @@ from hybrid._plan.layers import prebuild
 from tests.spies import forget_plans, pretend_to_be_on
 
 pytest.importorskip("cutlass")
-pytestmark = pytest.mark.offline
 HOPPER = ARCHITECTURES["sm_90a"]
 
 
@@ -44,6 +43,7 @@ def popen(monkeypatch, tmp_path, stubs):
         yield module.Popen
 
 
+@pytest.mark.offline
 @pytest.mark.parametrize("training", [False, True])
 def test_the_helper_lists_the_kernels_of_every_count_and_those_needed_now_first(
     popen, tmp_path, training
@@ -118,6 +118,7 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
+@pytest.mark.timeout(400)
 def test_a_script_with_no_main_guard_runs_once_and_takes_its_helper_with_it(tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     settings = {"HYBRID_CACHE_DIR": str(tmp_path), "HYBRID_COMPILE_JOBS": "2"}

@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hybrid._backends.cute import target
 from hybrid._core import device as devices
+from hybrid._core.architectures import Architecture
 from hybrid._core.device import Device
 from hybrid._core.records import record_path
 from hybrid._core.settings import compile_jobs
@@ -39,7 +41,7 @@ class Job(NamedTuple):
     training: bool
     tokens: int
     device: Device
-    backend: str
+    architecture: Architecture
     processes: int
     parent: int
 
@@ -59,8 +61,9 @@ def start(layer: Any, options: Any, inputs: Any, training: bool) -> None:
     _seen.add(kind)
     device = devices.describe(inputs.w1.device)
     backend = usable_cute_backend(Request(layer.name, device, GemmConfig(), options.backend))
-    if backend and inputs.x.dtype is not torch.float32 and (processes := compile_jobs()) > 1:
-        job = Job(layer, *kind, inputs.x.shape[0], device, backend, processes, os.getpid())
+    architecture = target(backend, device) if backend else None
+    if architecture and inputs.x.dtype is not torch.float32 and (processes := compile_jobs()) > 1:
+        job = Job(layer, *kind, inputs.x.shape[0], device, architecture, processes, os.getpid())
         with suppress(OSError):  # the job has been claimed, or the folder is read-only
             _spawn(job, record_path("layers", device, repr(kind)).absolute())
 
@@ -69,9 +72,16 @@ def _spawn(job: Job, claim: Path) -> None:
     claim.parent.mkdir(parents=True, exist_ok=True)
     with claim.open("xb") as file:
         pickle.dump(job, file)
+    # CUDA's driver crashes in the child of a process that has initialised it, even with no GPU.
+    settings = {
+        "HYBRID_CACHE_DIR": str(folder().absolute()),
+        "CUDA_VISIBLE_DEVICES": "",
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or torch.cuda.is_available() would do that,
+        "CUTE_DSL_ARCH": job.architecture.name,  # and so would the DSL's compiler
+    }
     helper = subprocess.Popen(
         [sys.executable, "-c", _HELPER, str(claim), *map(str, sys.path)],
-        env=os.environ | {"HYBRID_CACHE_DIR": str(folder().absolute()), "CUDA_VISIBLE_DEVICES": ""},
+        env=os.environ | settings,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

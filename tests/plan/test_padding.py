@@ -32,6 +32,7 @@ from tests.ops.layers import cases
 from tests.ops.quantized_gemm import cases as quantized
 from tests.spies import empty_plan_cache, forget_plans, pretend_to_be_on
 
+pytestmark = pytest.mark.timeout(120, method="thread")
 VOCABULARY = 50257
 ODD = {"align": 1, "offset": 1}
 
@@ -61,7 +62,12 @@ def test_explain_shows_one_copy_each_way_for_a_linear_layer(monkeypatch):
 
 @pytest.mark.parametrize(
     ("gpu", "m", "n", "k"),
-    [("sm_90", 64, 64, 1001), ("sm_90", 4096, 8, VOCABULARY), ("sm_80", 4096, 768, VOCABULARY)],
+    [
+        ("sm_90", 64, 64, 1001),
+        ("sm_90", 4096, 8, VOCABULARY),
+        ("sm_90", 4096, VOCABULARY, 64),
+        ("sm_80", 4096, 768, VOCABULARY),
+    ],
 )
 def test_nothing_is_copied_where_it_would_not_pay(monkeypatch, gpu, m, n, k):
     pretend_to_be_on(monkeypatch, DEVICES[gpu])
@@ -76,7 +82,7 @@ class _AddressesLikeTma:
         return getattr(torch_backend, function)
 
     def decline(self, problem, device, wanted):
-        return support.unsupported_reason(problem, wanted)
+        return support.unsupported_reason(problem)
 
 
 @pytest.fixture

@@ -21,14 +21,17 @@ from hybrid.config import GemmConfig
 
 from .direct import Plan, Request, light_step, usable_cute_backend
 
-# The copies pay once the GEMM has this many multiply-adds for their launches,
-LAUNCH_WORK = 2**30
-ELEMENT_WORK = 64  # and this many more for each element.
+# Measured on an H100: the multiply-adds that pay for a copy's launch, and for each of its elements.
+# Triton is several times slower on an unaligned a or b, and only a little on any other matrix.
+_MAINLOOP_WORK = (2**27, 24)
+_EPILOGUE_WORK = (2**31, 224)
 _PITCH_BYTES = 128  # a line of the L2 cache
 
 
-def _pays(multiply_adds: float, elements: int) -> bool:
-    return multiply_adds >= LAUNCH_WORK + ELEMENT_WORK * elements
+def _pays(multiply_adds: int, elements: dict[str, int]) -> bool:
+    work = {name: _MAINLOOP_WORK if name in ("a", "b") else _EPILOGUE_WORK for name in elements}
+    launch = min(each[0] for each in work.values())
+    return multiply_adds >= launch + sum(work[name][1] * elements[name] for name in elements)
 
 
 def _by_rows(like: Matrix) -> Matrix:
@@ -68,8 +71,9 @@ def temporaries(problem: Problem) -> dict[str, Matrix]:
             if not matrix_reason(problem.with_layouts(**{name: order}), name):
                 found.setdefault(name, order)
     batch = problem.groups if problem.grouping in (Grouping.BATCH, Grouping.MASKED) else 1
-    elements = sum(_count(problem, x) * x.rows * x.cols for x in found.values())
-    return found if _pays(batch * problem.likely.m * problem.n * problem.k, elements) else {}
+    elements = {name: _count(problem, x) * x.rows * x.cols for name, x in found.items()}
+    pays = found and _pays(batch * problem.likely.m * problem.n * problem.k, elements)
+    return found if pays else {}
 
 
 def _plan_size(padded: Problem, names: list[str], gemm: Launch, problem: Problem) -> FixedLaunch:
@@ -111,7 +115,7 @@ def plan(problem: Problem, layouts: dict[str, Matrix], gemm: Plan, cute: str) ->
 def worth_sharing(x: Tensor, rows: int, other_extent: int, backend: str | None) -> bool:
     """Whether each GEMM that reads the matrix x, if it had `rows`, would copy it for itself."""
     elements = rows * x.shape[1]
-    if x.itemsize != 2 or not _pays(elements * other_extent, elements):
+    if x.itemsize != 2 or not _pays(elements * other_extent, {"a": elements}):
         return False
     request, matrix = (
         Request("gemm", devices.describe(x.device), GemmConfig(), backend),

@@ -32,7 +32,7 @@ def unfused(problem: Problem) -> Problem:
 
 
 def is_faster(cute: str, request: Request, problem: Problem) -> bool:
-    """Whether two launches beat the `cute` kernel's fused one, which has fewer tiles and no split.
+    """Whether two launches beat the `cute` kernel's fused one, which has fewer tiles and stages.
 
     Signals stay with the fused kernel, which raises each as soon as its group is complete.
     """

@@ -9,11 +9,11 @@ from hybrid._core.device import Device
 from hybrid._core.problem import Problem
 from hybrid.config import GemmConfig
 
-from . import heuristic, swap
+from . import cost, heuristic, swap
 from .formats import kernel_format
 from .heuristic import variant
 
-__all__ = ["candidates", "decline", "plan", "unavailable", "variant"]
+__all__ = ["candidates", "decline", "nanoseconds", "plan", "unavailable", "variant"]
 
 
 def unavailable(device: Device) -> str | None:
@@ -28,6 +28,11 @@ def decline(problem: Problem, device: Device, wanted: GemmConfig) -> str | None:
 
 def candidates(problem: Problem, device: Device, wanted: GemmConfig) -> Iterator[GemmConfig]:
     return heuristic.ranked(problem, wanted)
+
+
+def nanoseconds(problem: Problem, config: GemmConfig) -> float:
+    likely = swap.oriented(problem, config).likely
+    return cost.nanoseconds(likely, variant(problem, config), config.split_k or 1)
 
 
 def plan(problem: Problem, device: Device, config: GemmConfig) -> Launch:

@@ -165,7 +165,8 @@ def ranked(problem: Problem, wanted: GemmConfig) -> Iterator[GemmConfig]:
     timed = []
     for way in ways:
         seen = swap.oriented(problem, way)
+        likely = seen.likely
         for config, kernel in _options(problem, way)[0]:
-            timed.append((nanoseconds(seen, kernel, config.split_k or 1), seen, kernel, config))
+            timed.append((nanoseconds(likely, kernel, config.split_k or 1), seen, kernel, config))
     timed.sort(key=itemgetter(0))
     return (scheduled(seen, kernel, config, wanted) for _, seen, kernel, config in timed)

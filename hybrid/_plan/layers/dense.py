@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hybrid._core.activations import ACTIVATIONS
 
+from .few_tokens import plan_few_tokens
 from .layer import Backward, Forward, LayerInputs, LayerOptions, Planner
 from .projection import (
     DENSE,
@@ -16,6 +17,7 @@ from .projection import (
     plan_addressable,
     plan_input,
     plan_input_gradient,
+    plan_output_gradient,
     plan_projection,
     plan_weight_gradient,
 )
@@ -36,6 +38,8 @@ def plan_linear(planner: Planner, example: LayerInputs, keep: bool) -> Forward:
 
 
 def plan_mlp(planner: Planner, example: LayerInputs, keep: bool) -> Forward:
+    if few_tokens := plan_few_tokens(planner, example, keep):
+        return few_tokens
     options, dtype = planner.options, example.x.dtype
     prepare = plan_input(planner, example.x, either_major=True)
     up = plan_activated_projection(planner, dtype, example.w1, keep, options.activation_format)
@@ -77,7 +81,7 @@ def plan_linear_backward(
 ) -> Backward:
     gradients, light = _plan_first_gradients(planner, example, needs), planner.light
     if planner.options.activation is None:
-        addressable = plan_addressable(example_grad, either_major=True)
+        addressable = plan_output_gradient(planner, example_grad, example.w1)
         return lambda grad, t, kept: gradients(addressable(grad), t)
     gating = ACTIVATIONS[planner.options.activation], planner.options.gate_interleave
     return lambda grad, t, kept: gradients(light.dactivation(grad, kept[0], *gating), t)
@@ -86,7 +90,7 @@ def plan_linear_backward(
 def plan_mlp_backward(
     planner: Planner, example: LayerInputs, example_grad: Tensor, needs: LayerInputs
 ) -> Backward:
-    addressable, light = plan_addressable(example_grad, either_major=True), planner.light
+    addressable, light = plan_output_gradient(planner, example_grad, example.w2), planner.light
     dact, wgrad = plan_activation_gradient(planner), plan_weight_gradient(planner)
     gradients = _plan_first_gradients(planner, example, needs)
     gating = ACTIVATIONS[planner.options.activation], planner.options.gate_interleave

@@ -9,11 +9,11 @@ from hybrid._core.device import Device
 from hybrid._core.problem import Problem
 from hybrid.config import GemmConfig
 
-from . import heuristic
+from . import cost, heuristic, swap
 from .formats import kernel_format
 from .heuristic import variant
 
-__all__ = ["candidates", "decline", "plan", "unavailable", "variant"]
+__all__ = ["candidates", "decline", "nanoseconds", "plan", "unavailable", "variant"]
 
 
 def unavailable(device: Device) -> str | None:
@@ -30,8 +30,17 @@ def candidates(problem: Problem, device: Device, wanted: GemmConfig) -> Iterator
     return heuristic.ranked(problem, wanted)
 
 
+def nanoseconds(problem: Problem, config: GemmConfig) -> float:
+    likely = swap.oriented(problem, config).likely
+    return cost.nanoseconds(likely, variant(problem, config), config.split_k or 1)
+
+
 def plan(problem: Problem, device: Device, config: GemmConfig) -> Launch:
     from hybrid._backends.cute import launch  # imports the DSL
 
     kernel = variant(problem, config)
-    return with_folding(problem, launch.plan(folded(problem), kernel, config, device, "sm_90a"))
+
+    def plan_kernel(seen: Problem) -> Launch:
+        return with_folding(seen, launch.plan(folded(seen), kernel, config, device, "sm_90a"))
+
+    return swap.plan(problem, plan_kernel) if config.swap_ab else plan_kernel(problem)

@@ -10,19 +10,22 @@ from hybrid._backends.cute.sm90.heuristic import FP8_DEFAULTS
 from tests.helpers import cumulative, factors, indices, poisoned, randn
 from tests.ops.quantized_gemm.cases import check, poison_rows, quantized, values, weights
 
-from .test_configs import FEW_SMS, LENGTHS, M, each, pytestmark  # noqa: F401
+from .test_configs import FEW_SMS, LENGTHS, M, each, pytestmark, tile  # noqa: F401
 
 # 21 blocks of K: two whole runs of scales and a short one, and more than their ring holds.
 K = 21 * 128
 BLOCKS, ROWS = ("fp8_1x128", "fp8_128x128"), ("fp8_row", "fp8_row")
-UNCLUSTERED = [config for config in FP8_DEFAULTS if config.cluster_m == config.cluster_n == 1]
+# Narrow tiles, and tiles whose edges fall inside blocks of b's scales.
+WIDTHS = [replace(tile(128, n, (1, 1), False), tile_k=128) for n in (64, 96, 160, 192)]
+TILES = list(dict.fromkeys(FP8_DEFAULTS + WIDTHS))
+UNCLUSTERED = [config for config in TILES if config.cluster_m == config.cluster_n == 1]
 
 
 def pairs(*formats):
     return pytest.mark.parametrize("formats", formats, ids="-".join)
 
 
-@each(FP8_DEFAULTS)
+@each(TILES)
 @pairs(BLOCKS, ROWS)
 def test_product(config, formats):
     a, w = quantized(formats[0], 2, M, K), weights(formats[1], 2, 904, K)
@@ -33,7 +36,7 @@ def test_product(config, formats):
 @pairs(BLOCKS, ("fp8_1x128", "fp8_1x128"), ROWS)
 def test_gathered_and_gated(config, formats):
     """The ups start in the middle of a block of 128 columns, and some indices are of no row."""
-    a, w = quantized(formats[0], 97, K), weights(formats[1], len(LENGTHS), 2 * 320, K)
+    a, w = quantized(formats[0], 97, 1152), weights(formats[1], len(LENGTHS), 2 * 320, 1152)
     a_idx = indices(range(sum(LENGTHS))) * 7 % 99 - 1
     groups = {"cu_seqlens_m": cumulative(LENGTHS), "a_idx": a_idx}
     check(ops.gemm_act, a, w.mT, "swiglu", config=config, **groups, **FEW_SMS)
@@ -49,13 +52,13 @@ def test_gathered_and_gated(config, formats):
 )
 @pytest.mark.parametrize("split_k", [1, 3])
 def test_mixed_scales(formats, split_k):
-    a, w = quantized(formats[0], 2, 37, K - 16), weights(formats[1], 2, 264, K - 16)
-    config = GemmConfig(tile_m=64, tile_n=128, split_k=split_k)
-    check(ops.gemm, a, w.mT, config=config, **FEW_SMS)
+    a, w = quantized(formats[0], 2, 141, K - 16), weights(formats[1], 2, 264, K - 16)
+    config = GemmConfig(tile_m=128, tile_n=128, split_k=split_k)
+    check(ops.gemm, a, w.mT, config=config, ran="cute_sm90")
 
 
 @pytest.mark.sanitize
-@each([config for config in FP8_DEFAULTS if config.cluster_m == 2][:2])
+@each([replace(WIDTHS[-1], tile_n=n, cluster_m=2) for n in (128, 256)])
 def test_row_scales_of_masked_groups_among_nans(config):
     """Some of these lengths make a pair of CTAs share out a group's last rows."""
     lengths = indices([64, 65, 128, 129, 256 + 65, 0, 100])
@@ -70,9 +73,8 @@ def test_row_scales_of_masked_groups_among_nans(config):
 def test_row_scales_and_a_quantized_result():
     a, w = quantized("fp8_row", 150, K), weights("fp8_row", 768, K)
     call = {"quantize_to": "fp8_1x128", "store_preact": False, "config": GemmConfig(tile_n=256)}
-    assert [s.backend for s in explain(ops.gemm_act, a, w.T, "swiglu", **call).steps] == [
-        "cute_sm90"
-    ]
+    (step,) = explain(ops.gemm_act, a, w.T, "swiglu", **call).steps
+    assert step.backend == "cute_sm90"
     _, got = ops.gemm_act(a, w.T, "swiglu", **call)
     gate, up = (values(a) @ values(w).T).chunk(2, -1)
     exact = torch.nn.functional.silu(gate) * up

@@ -68,7 +68,7 @@ def test_product(config, format, k):
 )
 def test_gathered_experts_with_a_gate(config, format, interleave):
     n, rows = 2 * (352 if interleave == 32 else 328), sum(LENGTHS) + 5
-    a, w = randn(97, RAGGED), weights(format, len(LENGTHS), n, RAGGED)
+    a, w = randn(97, 1376), weights(format, len(LENGTHS), n, 1376)
     groups = {"cu_seqlens_m": cumulative(LENGTHS), "a_idx": indices(range(rows)) * 7 % 97}
     terms = {"bias": randn(len(LENGTHS), n), "row_scale": factors(rows), "c": randn(rows, n)}
     decodes(

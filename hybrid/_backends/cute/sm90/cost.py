@@ -10,7 +10,13 @@ from typing import NamedTuple
 
 from hybrid._core.problem import Epilogue, Grouping, Problem
 from hybrid.cute_kernels.epilogue.buffers import EpilogueBuffers
-from hybrid.cute_kernels.sm90.resources import BLOCK_ROWS, ctas_per_sm, is_mixed_input, plan_smem
+from hybrid.cute_kernels.sm90.resources import (
+    BLOCK_ROWS,
+    ctas_per_sm,
+    is_mixed_input,
+    plan_smem,
+    promotes,
+)
 from hybrid.cute_kernels.variant import ITEM_BYTES, Variant
 
 
@@ -19,6 +25,7 @@ class Rates(NamedTuple):
 
     multiply: float = 0.000312  # per 16-bit multiply-add in one SM
     stage: float = 191.0  # the least that one stage takes
+    promote: float = 110.0  # what FP8's promotion adds to a stage
     gather: float = 2.34  # per line of 128 bytes
     receive: float = 0.00909  # per byte into one SM
     fetch_in_step: float = 0.00846  # per byte from L2 and SM, when all SMs fetch: in step,
@@ -86,6 +93,11 @@ SHORT_RATES = Rates(
     cluster=526.0,
     split=1920.0,
     split_byte=0.0199,
+    convert=0.0203,
+    mixed_row=0.000184,
+    mixed_stage=108.0,
+    mixed_store=0.0393,
+    paired=0.854,
     tile=643.0,
     subtile=76.4,
     launch=5600.0,
@@ -156,7 +168,7 @@ def _mainloop(
     multiply = rows * (variant.tile_n + rates.narrow) * line_bytes / 2 * rates.multiply
     return _blend(
         rates.blend,
-        multiply * (1 - rates.idle * (1 - busy)),
+        multiply * (1 - rates.idle * (1 - busy)) + rates.promote * promotes(variant),
         rates.stage,
         (rates.latency + rates.contention * moved) / (resources.stages - 1),
         rates.gather * variant.tile_m * line_bytes / 128 if variant.operands.a_idx else 0.0,

@@ -73,6 +73,15 @@ FP8_DEFAULTS = _configs(
         (64, 64, 128, True): [_ALONE],
     }
 )
+PLAIN_FP8_DEFAULTS = _configs(
+    {
+        (128, 192, 128, False): [_ALONG_N, _ALONE],
+        (128, 160, 128, False): [_ALONE],
+        (128, 128, 128, False): [_ALONG_M],
+        (128, 96, 128, False): [_ALONE],
+        (128, 64, 128, False): [_ALONE],
+    }
+)
 FP4_DEFAULTS = _configs(
     {
         (256, 128, 64, False): [_ALONE],
@@ -90,13 +99,14 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 16)
 def _defaults(needed: Variant, wanted: GemmConfig, pinned: bool) -> list[GemmConfig]:
     if is_mixed_input(needed):
         return FP4_DEFAULTS if needed.format.b_packing == 2 else FP8_WEIGHT_DEFAULTS
+    plain = needed.grouping == "batch" and needed.epilogue == "linear"
     if promotes(needed):
-        return FP8_DEFAULTS
+        return FP8_DEFAULTS + PLAIN_FP8_DEFAULTS if plain else FP8_DEFAULTS
     if needed.long_sum:  # a caller's choice of tile holds, whatever it leaves room for
         return LONG_SUM_DEFAULTS + DEFAULTS if pinned else LONG_SUM_DEFAULTS
     if wanted.swap_ab:
         return SWAPPED_DEFAULTS + DEFAULTS if pinned else SWAPPED_DEFAULTS
-    if needed.grouping != "batch" or needed.epilogue != "linear":
+    if not plain:
         return DEFAULTS
     step = 32 if needed.operands.b.row_major else 16  # TMA is slow on strips of 32 bytes
     return DEFAULTS + [config for config in PLAIN_DEFAULTS if (config.tile_n or 0) % step == 0]

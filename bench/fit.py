@@ -3,6 +3,7 @@
   python -m bench.fit --measure 120    on an H100: time random model-like problems, then fit
   python -m bench.fit                  anywhere: fit to the timings saved by that
 
+With --short, it is the rates of short plain products that are fitted, to problems of that kind.
 Every fourth problem is kept out of the fit, to judge it. The rates are printed, not installed.
 """
 
@@ -22,13 +23,15 @@ import hybrid
 from hybrid import GemmConfig, ops
 from hybrid._backends.cute import sm90 as cute_sm90
 from hybrid._backends.cute.sm90 import heuristic as cute_sm90_heuristic
-from hybrid._backends.cute.sm90.cost import RATES, Rates, nanoseconds
+from hybrid._backends.cute.sm90.cost import RATES, SHORT_RATES, Rates, nanoseconds, rates_for
+from hybrid._backends.cute.sm90.swap import oriented
 from hybrid._core.problem import Problem
 
 from . import inputs, runner
 from .case import Case
 from .measure import label, make_inputs
-from .suites import dense, gemm_case, quantized
+from .models import PROJECTIONS
+from .suites import dense, drawn, gemm_case, quantized
 
 _RIVALS = 10  # of the model's own best configs, timed for each problem
 _WIDTHS = (512, 768, 896, 1024, 1536, 2048, 2560, 2880, 3072, 3584, 4096, 5120, 7168)
@@ -70,10 +73,19 @@ def _case(rng: random.Random, index: int) -> Case:
     return gemm_case(f"{kind} {' '.join(map(str, sizes))}", op, partial(make, *sizes))
 
 
+def _short_case(rng: random.Random, index: int) -> Case:
+    rows, (_, n, k) = round(2 ** rng.uniform(0, 13)), rng.choice(PROJECTIONS)
+    kinds = {"forward": (rows, n, k), "dgrad": (rows, k, n), "wgrad": (n, k, rows)}
+    if index % 5 > 2:
+        return drawn.fp8_block_product(rows, n, k) if index % 5 == 3 else dense((rows, n, k))
+    kind, sizes = list(kinds.items())[index % 5]
+    return drawn.product(kind, *sizes)
+
+
 def measure(options: Namespace) -> Iterator[Sample]:
     rng, jobs, problems = random.Random(options.seed), [], []
     for index in range(options.measure):
-        case = _case(rng, index)
+        case = (_short_case if options.short else _case)(rng, index)
         problem = hybrid.explain(case.op, **make_inputs(case)).steps[-1].problem
         assert problem
         configs = list(cute_sm90_heuristic.ranked(problem, GemmConfig()))[:_RIVALS]
@@ -88,8 +100,8 @@ def measure(options: Namespace) -> Iterator[Sample]:
 def _modelled(sample: Sample, rates: Rates) -> list[float]:
     problem = sample.problem
     return [
-        nanoseconds(problem, cute_sm90.variant(problem, config), config.split_k or 1, rates)
-        for config in sample.seconds
+        nanoseconds(oriented(problem, c), cute_sm90.variant(problem, c), c.split_k or 1, rates)
+        for c in sample.seconds
     ]
 
 
@@ -103,11 +115,11 @@ def _residuals(sample: Sample, rates: Rates) -> list[float]:
     return [mean / 8] + [w * (error - mean) for w, error in zip(weights, errors, strict=True)]
 
 
-def fit(samples: list[Sample]) -> Rates:
+def fit(samples: list[Sample], start: Rates = RATES) -> Rates:
     from scipy.optimize import least_squares
 
     def rates(moves: list[float]) -> Rates:
-        return Rates(*(rate * exp(move) for rate, move in zip(RATES, moves, strict=True)))
+        return Rates(*(rate * exp(move) for rate, move in zip(start, moves, strict=True)))
 
     def residuals(moves: list[float]) -> list[float]:
         trial = rates(moves)
@@ -140,6 +152,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--measure", type=int, metavar="PROBLEMS")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-fit", action="store_true", help="only judge the present rates")
+    parser.add_argument("--short", action="store_true")
     runner.add_options(parser)
     options = parser.parse_args(argv)
     saved = options.out / "fit.pickle"
@@ -147,9 +160,11 @@ def main(argv: list[str] | None = None) -> None:
         options.out.mkdir(parents=True, exist_ok=True)
         saved.write_bytes(pickle.dumps([tuple(sample) for sample in measure(options)]))
     samples = [Sample(*fields) for fields in pickle.loads(saved.read_bytes()) if fields[-1]]
-    print("present rates:", verdict(samples, RATES))
+    present = SHORT_RATES if options.short else RATES
+    samples = [sample for sample in samples if rates_for(sample.problem) is present]
+    print("present rates:", verdict(samples, present))
     if not options.no_fit:
-        rates = fit([sample for index, sample in enumerate(samples) if index % 4])
+        rates = fit([sample for index, sample in enumerate(samples) if index % 4], present)
         print("fitted rates:", verdict(samples, rates))
         print("kept out of the fit:", verdict(samples[::4], rates), rates, sep="\n")
 

@@ -101,7 +101,8 @@ def test_quantize_to_is_fused_only_if_that_is_faster(hopper, rows, after):
     def call(**options):
         x, w = (torch.empty(n, 7168, dtype=torch.bfloat16) for n in (rows, 512))
         x, w = ops.quantize(x, "fp8_1x128"), ops.quantize(w, "fp8_128x128")
-        ops.gemm_act(x, w.T, "swiglu", store_preact=False, **options)
+        unsplit = hybrid.GemmConfig(split_k=1)  # so that only narrow tiles give many SMs work
+        ops.gemm_act(x, w.T, "swiglu", store_preact=False, config=unsplit, **options)
 
     assert steps(call, quantize_to="fp8_1x128")[2:] == [("gemm_act", "cute_sm90"), *after]
     if after:

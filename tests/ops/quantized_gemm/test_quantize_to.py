@@ -79,6 +79,7 @@ def test_few_rows_are_quantized_by_a_pass_after_a_narrow_tile(grouping):
     q = ops.quantize(a if masked else a[0], "fp8_1x128")
     groups = {grouping: indices([8, 3]) if masked else cumulative([2, 5])}
     call = {"store_preact": False, "quantize_to": "fp8_1x128", **groups}
+    call["config"] = hybrid.GemmConfig(split_k=1)
     steps = hybrid.explain(ops.gemm_act, q, w, "swiglu", **call).steps
     assert [step.backend for step in steps] == ["cute_sm90", "triton"]
     exact = reference.gemm_act(values(q), values(w), "swiglu", **groups)[1]

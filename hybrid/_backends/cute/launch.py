@@ -1,5 +1,6 @@
 """Plans the launches of a CuTe GEMM: the schedule table, the kernel and any reduction after it."""
 
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -66,6 +67,13 @@ def _load(variant: Variant, arch: str) -> tuple[Any, Any]:
     return load_kernel(variant, arch), attrgetter(*names[:-1])
 
 
+def _plan_table(problem: Problem, tile_rows: int) -> Any:
+    """Routing's table serves any size. A launch of our own clamps, and zeroes rows, up to M."""
+    if problem.layouts.table:
+        return lambda operands, sizes: operands.table
+    return for_each_size(problem, partial(plan_schedule, tile_rows=tile_rows))  # type: ignore[arg-type]
+
+
 def _plan_kernel(
     problem: Problem, variant: Variant, config: GemmConfig, device: Device, arch: str
 ) -> Launch:
@@ -74,7 +82,7 @@ def _plan_kernel(
     fixed = convert(arguments)
     workspace = variant.stream_k and arguments.wave * variant.cluster_size * partial_bytes(variant)
     needs_table = problem.grouping is not Grouping.BATCH or x.group_order or config.dynamic
-    schedule = plan_schedule(problem, variant.cluster_rows) if needs_table else None
+    schedule = _plan_table(problem, variant.cluster_rows) if needs_table else None
     host_alpha, host_beta = x.alpha is None, x.beta is None and x.c is not None
     always_scaled = bool(x.alpha or x.beta)
     variants = (variant, variant.with_alpha_beta())
@@ -89,7 +97,7 @@ def _plan_kernel(
         function, pick = loaded[scaled]
         if context.device != gpu:
             context.bind(gpu)
-        table = schedule(operands) if schedule else None
+        table = schedule(operands, sizes) if schedule else None
         addresses = [0 if type(t) is float else t.data_ptr() for t in pick(operands)]
         addresses.append(0 if table is None else table.data_ptr())
         if workspace:

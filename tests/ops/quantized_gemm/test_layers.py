@@ -1,10 +1,13 @@
 """Layers on checkpoints' quantized weights: eager, compiled and in CUDA graphs."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import hybrid
 from hybrid import QuantizedTensor, ops
+from hybrid.triton_kernels.launch import Launcher
 from tests import reference
 from tests.autograd.test_compile import Recorder
 from tests.helpers import DEVICE, HALF, assert_same_bits, indices, randn
@@ -184,3 +187,15 @@ def test_fp8_experts_whose_last_blocks_are_partial(hidden, inner, format, backen
     live = x.masked_fill((rest[0] < 0).all(1, keepdim=True), 0)
     exact = plain_moe(torch.float64, values(ops.quantize(live, format)), *rest)
     assert ((got - exact).norm(dim=1) <= 2**-4 * exact.norm(dim=1)).all()
+
+
+@pytest.mark.gpu
+def test_padding_is_zeroed_up_to_the_real_rows_and_not_the_buckets(backend):
+    w1, w2 = (weights("fp8_128x128", EXPERTS, n, 128) for n in (256, 128))
+    launch = Launcher.__call__
+    with mock.patch.object(Launcher, "__call__", autospec=True, side_effect=launch) as spy:
+        for tokens in (17, 20, 18):
+            ops.moe(*routed(tokens, 128), w1, w2, activation_format="fp8_128x128")
+    launchers = [call.args[0] for call in spy.call_args_list]
+    limits = [x.trailing[0].limit for x in launchers if x.kernel.__name__ == "schedule_kernel"]
+    assert limits == [34, 40, 36]

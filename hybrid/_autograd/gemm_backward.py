@@ -93,7 +93,7 @@ class _Backward:
 
     def shared(self, grad: Tensor) -> Tensor:
         """Pads the gradient once, where both GEMMs would, unless the copy has to be recorded."""
-        if grad.ndim != 2 or traced(grad) or needs_grad(grad):
+        if grad.ndim != 2 or self.saved.b is None or traced(grad) or needs_grad(grad):
             return grad
         if not padding.worth_sharing(grad, len(grad), self.saved.b.shape[-2], self.backend):
             return grad

@@ -27,7 +27,10 @@ def choices(format, shape, **groups):
 )
 def test_live_rows_decide_and_capacity_does_not(monkeypatch, gpu, format):
     pretend_to_be_on(monkeypatch, DEVICES[gpu])
-    masked, ragged = {"masked_m": indices([8] * 8)}, {"cu_seqlens_m": cumulative([8] * 8)}
+    masked, ragged = (
+        {"masked_m": indices([8] * 8).cpu()},
+        {"cu_seqlens_m": cumulative([8] * 8).cpu()},
+    )
     for groups, tight, roomy in ((masked, (8, 16), (8, 4096)), (ragged, (64,), (32768,))):
         hinted = choices(format, roomy, **groups, expected_m=8)
         assert hinted == choices(format, tight, **groups) != choices(format, roomy, **groups)

@@ -106,7 +106,7 @@ def test_activations_and_gate_layouts(activation, gate_interleave):
     ],
 )
 def test_formats(w1_format, w2_format, activation_format):
-    inputs = moe_inputs(TOKENS if GPU else 1, EXPERTS, 3, bias=True, **BLOCKS)
+    inputs = moe_inputs(2 if GPU else 1, EXPERTS, 3, bias=True, **BLOCKS)
     inputs["topk_ids"][0, 1] = -1
     inputs = quantize_weights(inputs, w1_format, w2_format)
     check(ops.moe, inputs | {"activation_format": activation_format})

@@ -18,7 +18,7 @@ __all__ = ["Plan", "Request", "find"]
 # The crossovers, in rows per matrix of b. Up to them, a mixed-input GEMM beats writing b's values
 # out for the 16-bit CuTe kernel.
 FEW_ROWS = 256  # for Triton's GEMM. Rows count twice if a is quantized too
-FP4_ROWS = 1024  # for Hopper's
+FP4_ROWS = 1536  # for Hopper's
 
 
 def find(request: Request, problem: Problem) -> Plan:

@@ -1,4 +1,4 @@
-"""Hopper's transposed product, whose tiles fit the token count."""
+"""Hopper's finer tiles, and the transposed product that fits them to the token count."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hybrid import GemmConfig, explain, ops
-from hybrid._backends.cute.sm90.heuristic import SWAPPED_DEFAULTS
+from hybrid._backends.cute.sm90.heuristic import PLAIN_DEFAULTS, SWAPPED_DEFAULTS
 from tests.conftest import HOPPER
 from tests.helpers import check, factors, operands, poisoned, randn
 from tests.reference import assert_accurate
@@ -16,6 +16,14 @@ from .test_configs import each
 pytestmark = pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")
 RAN = "cute_sm90"
 SWAPPED = GemmConfig(swap_ab=True)
+
+
+@each(PLAIN_DEFAULTS)
+def test_finer_tiles(config):
+    for majors in [("row", "col"), ("col", "row")][: 1 + (config.tile_n % 32 == 0)]:
+        a, b = operands(704, 840, 1219, majors=majors)
+        config = replace(config, split_k=1)
+        check(ops.gemm, a, b, out=poisoned(704, 840), config=config, sm_count=6, ran=RAN)
 
 
 @each(SWAPPED_DEFAULTS)
@@ -34,15 +42,15 @@ def test_a_batch_with_c_and_factors_and_a_split():
 
 
 def test_a_layer_swaps_for_every_count_of_its_bucket():
-    weight = randn(3072, 1536, scale=0.03)
-    for tokens in (794, 769, 832):
-        x = randn(tokens, 1536)
+    weight = randn(2048, 8192, scale=0.01)
+    for tokens in (1250, 1153, 1280):
+        x = randn(tokens, 8192)
         assert explain(ops.linear, x, weight).config.swap_ab
         assert_accurate(ops.linear(x, weight), x.double() @ weight.double().T, x @ weight.T)
 
 
 def test_a_pinned_tile_is_not_swapped():
-    a, b = operands(794, 3072, 1536)
+    a, b = operands(1280, 2048, 8192)
     assert not explain(ops.gemm, a, b, config=GemmConfig(tile_m=128)).config.swap_ab
 
 

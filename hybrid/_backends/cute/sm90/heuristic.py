@@ -48,14 +48,19 @@ PLAIN_DEFAULTS = _configs(
     {
         (256, 160, 64, False): [_ALONE],
         (128, 240, 64, False): [_ALONE],
+        (128, 208, 64, False): [_ALONG_M],
         (128, 192, 64, False): [_ALONE],
-        (128, 144, 64, False): [_ALONE],
         (128, 128, 64, False): [_ALONE],
-        (128, 112, 64, False): [_ALONG_M],
+        (128, 80, 64, False): [_ALONG_M],
+        (64, 160, 64, True): [_ALONE],
         (64, 80, 128, True): [_ALONE],
     }
 )
-SWAPPED_DEFAULTS = _configs({(128, n, 64, False): [_ALONE] for n in (176, 208, 224)})
+SWAPPED_DEFAULTS = _configs(
+    {(128, n, 64, False): [_ALONE] for n in (224, 208, 160, 96, 80)}
+    | {(128, n, 64, True): [_ALONE] for n in (192, 112)}
+    | {(64, n, 128, True): [_ALONE] for n in (96, 48)}
+)
 LONG_SUM_DEFAULTS = _configs(  # these leave registers for a second accumulator
     {
         (128, 192, 64, False): [_ALONG_M, _ALONE],
@@ -104,12 +109,12 @@ def _defaults(needed: Variant, wanted: GemmConfig, pinned: bool) -> list[GemmCon
         return FP8_DEFAULTS + PLAIN_FP8_DEFAULTS if plain else FP8_DEFAULTS
     if needed.long_sum:  # a caller's choice of tile holds, whatever it leaves room for
         return LONG_SUM_DEFAULTS + DEFAULTS if pinned else LONG_SUM_DEFAULTS
-    if wanted.swap_ab:
-        return SWAPPED_DEFAULTS + DEFAULTS if pinned else SWAPPED_DEFAULTS
     if not plain:
         return DEFAULTS
     step = 32 if needed.operands.b.row_major else 16  # TMA is slow on strips of 32 bytes
-    return DEFAULTS + [config for config in PLAIN_DEFAULTS if (config.tile_n or 0) % step == 0]
+    finer = SWAPPED_DEFAULTS if wanted.swap_ab else PLAIN_DEFAULTS
+    finer = [config for config in finer if (config.tile_n or 0) % step == 0]
+    return finer if wanted.swap_ab and not pinned else DEFAULTS + finer
 
 
 def _worth_splitting(tile: Variant) -> bool:

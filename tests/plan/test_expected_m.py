@@ -78,3 +78,14 @@ def test_a_changing_hint_compiles_once():
     compiled(4)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert torch.equal(compiled(9), call(9))
+
+
+@pytest.mark.parametrize("rows", [160, 192, 230])
+def test_two_tiles_of_rows_share_their_weights_by_multicast(monkeypatch, rows):
+    pretend_to_be_on(monkeypatch, DEVICES["sm_90"])
+
+    def call():
+        a, w = (torch.empty(32, each, 7168, dtype=torch.bfloat16) for each in (512, 4096))
+        ops.gemm(a, w.mT, masked_m=torch.empty(32, dtype=torch.int32), expected_m=rows)
+
+    assert hybrid.explain(call).config.cluster_m == 2

@@ -37,6 +37,7 @@ class Rates(NamedTuple):
     latency: float = 1050.0  # of a load, which the stages in flight must cover
     contention: float = 0.0397  # added to that, per byte that the epilogue moves beside each stage
     dram: float = 0.000363  # per byte
+    reread: float = 0.4  # the share of b read again by a masked group's unpaired rows of tiles
     dram_write: float = 0.0
     cached: float = 2000000.0  # bytes of results that have not reached DRAM when the kernel ends
     store: float = 0.0269  # per byte that an epilogue moves
@@ -104,6 +105,7 @@ SHORT_RATES = Rates(
     blend=8.89,
     dram_blend=4.44,
 )
+_SPREAD = (0.75, 0.875, 1.0, 1.125, 1.25)  # of the groups' rows, around the expected number
 _SHORT = 2**35  # multiply-adds
 
 
@@ -130,7 +132,7 @@ def _used(problem: Problem) -> float:
 def _blocks(problem: Problem, rows: int) -> float:
     """How many blocks of `rows` a group is likely to take."""
     if problem.grouping is Grouping.MASKED and problem.expected_m is not None:
-        return max(problem.m / rows + 0.5, 1.0)
+        return sum(-(-problem.m * share // rows) for share in _SPREAD) / len(_SPREAD)
     if problem.grouping is not Grouping.VARLEN_M:
         return -(-problem.m // rows)
     return max(problem.m / problem.groups / rows + _used(problem) / 2, _used(problem))
@@ -266,6 +268,8 @@ def nanoseconds(
 
     read = k * groups * (m + problem.n * _used(problem))
     streaming = read * ITEM_BYTES[variant.operands.a.dtype] * rates.dram
+    if problem.grouping is Grouping.MASKED and variant.cluster_m == 1:
+        streaming *= 1 + rates.reread * min(down - 1, 1)
     if problem.grouping is Grouping.BATCH:  # the first results stay in L2
         streaming *= 1 + rates.crowd * (down > 1 and variant.cluster_m == 1)
         streaming *= 1 + rates.echo * min(a_rows / variant.tile_n, 1) ** 2

@@ -47,15 +47,15 @@ TUNED, DECODED, PASS = ("gemm", "cute_sm90"), ("gemm", "triton"), ("dequantize",
     [
         ("fp8_1x128", "fp8_128x128", 16, [TUNED]),
         ("fp8_row", "fp8_tensor", 4 * planner.FEW_ROWS, [TUNED]),
-        (None, "mxfp8", planner.FP4_ROWS, [TUNED]),
-        (None, "mxfp8", planner.FP4_ROWS + 1, [PASS, TUNED]),
-        (None, "mxfp4", planner.FP4_ROWS, [TUNED]),
-        (None, "mxfp4", planner.FP4_ROWS + 1, [PASS, TUNED]),
+        (None, "mxfp8", planner.MIXED_INPUT_ROWS, [TUNED]),
+        (None, "mxfp8", planner.MIXED_INPUT_ROWS + 1, [PASS, TUNED]),
+        (None, "mxfp4", planner.MIXED_INPUT_ROWS, [TUNED]),
+        (None, "mxfp4", planner.MIXED_INPUT_ROWS + 1, [PASS, TUNED]),
         (None, "fp8_128x128", 16, [TUNED]),
         ("nvfp4", "nvfp4", 16, [PASS, TUNED]),
-        ("nvfp4", "nvfp4", planner.FP4_ROWS + 1, [PASS, PASS, TUNED]),
+        ("nvfp4", "nvfp4", planner.MIXED_INPUT_ROWS + 1, [PASS, PASS, TUNED]),
         ("mxfp8", "mxfp8", 16, [PASS, TUNED]),
-        ("mxfp8", "mxfp8", planner.FP4_ROWS + 1, [PASS, PASS, TUNED]),
+        ("mxfp8", "mxfp8", planner.MIXED_INPUT_ROWS + 1, [PASS, PASS, TUNED]),
     ],
 )
 def test_passes_on_hopper(hopper, a, b, rows, expected):
@@ -68,7 +68,7 @@ def test_passes_on_hopper(hopper, a, b, rows, expected):
 
 
 def test_a_tile_that_only_mixed_input_has_is_kept_for_many_rows(hopper):
-    x = torch.ones(2 * planner.FP4_ROWS, 128, dtype=torch.bfloat16, device=DEVICE)
+    x = torch.ones(2 * planner.MIXED_INPUT_ROWS, 128, dtype=torch.bfloat16, device=DEVICE)
     w, config = weights("mxfp4", 128, 128).T, hybrid.GemmConfig(tile_m=32)
     assert steps(ops.gemm, x, w, config=config, backend="cute_sm90") == [TUNED]
 
@@ -129,7 +129,7 @@ def little_scratch(monkeypatch):
         )
     elif not HOPPER:
         pytest.skip("needs a Hopper GPU")
-    monkeypatch.setattr(planner, "FP4_ROWS", 0)
+    monkeypatch.setattr(planner, "MIXED_INPUT_ROWS", 0)
     monkeypatch.setattr(chunks, "SCRATCH_BYTES", 2 * 256 * 128 * 2)
     forget_plans(monkeypatch)
 

@@ -18,7 +18,7 @@ __all__ = ["Plan", "Request", "find"]
 # The crossovers, in rows per matrix of b. Up to them, a mixed-input GEMM beats writing b's values
 # out for the 16-bit CuTe kernel.
 FEW_ROWS = 256  # for Triton's GEMM. Rows count twice if a is quantized too
-FP4_ROWS = 1536  # for Hopper's
+MIXED_INPUT_ROWS = 1536  # for Hopper's
 
 
 def find(request: Request, problem: Problem) -> Plan:
@@ -64,7 +64,7 @@ def find(request: Request, problem: Problem) -> Plan:
 def _declined_by(cute: str | None, request: Request, problem: Problem) -> dict[str, str]:
     declined = declined_by(cute, request, problem)
     mixed_input = problem.b_format and not problem.a_format
-    many = cute and not declined and mixed_input and _rows_per_matrix(problem) > FP4_ROWS
+    many = cute and not declined and mixed_input and _rows_per_matrix(problem) > MIXED_INPUT_ROWS
     if many and not declined_by(cute, request, dequantize_first.dequantized(problem)):
         return {str(cute): "for so many rows it is faster to dequantize b first"}
     if cute and not declined and quantize_after.is_faster(cute, request, problem):

@@ -1,8 +1,4 @@
-"""Runs the experts of Hugging Face mixture-of-experts models on `ops.moe`.
-
-hybrid.integrations.transformers.register()
-model = AutoModelForCausalLM.from_pretrained(name, experts_implementation="hybrid")
-"""
+"""Runs the experts of Hugging Face mixture-of-experts models on `ops.moe`."""
 
 import inspect
 from functools import cache
@@ -16,8 +12,6 @@ from hybrid._core.activations import ACTIVATIONS
 from hybrid._core.subclasses import compile_time_constant, overrides_products
 from hybrid._core.torch_internals import disable_dispatch_modes
 from hybrid.quantized import QuantizedTensor
-
-__all__ = ["register"]
 
 # The class of a module's `act_fn` -> our activation without a gate, and with one.
 _ACTIVATIONS = {

@@ -49,6 +49,7 @@ def compile_kernel(variant: Variant, arch: str, options: str = "") -> Any:
         raise ValueError(f"there is no CuTe kernel for {arch!r}, only for {', '.join(KERNELS)}")
     kernel: Any = KERNELS[arch](variant)
     copies, names = kernel.tma_copies, variant.operands.present()
+    copies = copies._replace(b_up=variant.operands.b_up and copies.b)
 
     def run(params: Params, *maps: Any) -> None:
         pointers = [Int64(descriptor.get_ptr().toint()) for descriptor in maps]
@@ -56,14 +57,24 @@ def compile_kernel(variant: Variant, arch: str, options: str = "") -> Any:
         kernel.run(params, TmaOperands(*used), *pointers[len(copies) :])
 
     @cute.kernel(preprocess=False)
-    def hybrid_gemm(params: Any, a: _Map, b: _Map, out: _Map, c: _Map, postact: _Map) -> None:
-        run(params, a, b, out, c, postact)
+    def hybrid_gemm(
+        params: Any, a: _Map, b: _Map, out: _Map, c: _Map, postact: _Map, up: _Map
+    ) -> None:
+        run(params, a, b, out, c, postact, up)
 
     @cute.kernel(preprocess=False)
     def hybrid_block_scaled_gemm(
-        params: Any, a: _Map, b: _Map, out: _Map, c: _Map, postact: _Map, sa: _Map, sb: _Map
+        params: Any,
+        a: _Map,
+        b: _Map,
+        out: _Map,
+        c: _Map,
+        postact: _Map,
+        up: _Map,
+        sa: _Map,
+        sb: _Map,
     ) -> None:
-        run(params, a, b, out, c, postact, sa, sb)
+        run(params, a, b, out, c, postact, up, sa, sb)
 
     def launch(*arguments: Any) -> None:
         *addresses, alpha, beta, m, k, source_rows, fixed, stream = arguments

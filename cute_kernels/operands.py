@@ -25,6 +25,12 @@ class Operands(NamedTuple):
     a_scales: Any = None  # (group, row, col), oriented like the matrix that they scale
     b_scales: Any = None
     out_scales: Any = None
+    b_global: Any = None  # (group), only as a pair
+    # A pair: these are the up halves, and have the strides of the gate halves above.
+    b_up: Any = None
+    b_scales_up: Any = None
+    b_global_up: Any = None
+    bias_up: Any = None
     drow_partials: Any = None  # packed fp32 (column tiles, all rows): shares of drow_scale
     table: Any = None  # packed: see schedulers.table. Always present, at address 0 if unused
     partials: Any = None  # stream-K's workspace: see sm90.fixup

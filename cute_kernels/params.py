@@ -134,7 +134,8 @@ def _shape(variant: Variant, params: Params, name: str) -> tuple[Int, Int]:
 
 
 def extent(variant: Variant, params: Params, name: str) -> Extent:
-    """Of a, b, out, c or postact."""
+    """Of a, b, out, c or postact. That of b includes both halves of a pair."""
+    name = name.removesuffix("_up")
     (rows, cols), strides = _shape(variant, params, name), getattr(params.strides, name)
     pitch = strides.row if getattr(variant.operands, name).row_major else strides.col
     if name == "out" and variant.split_k:

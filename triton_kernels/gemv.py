@@ -49,6 +49,7 @@ class Variant:
     w: OperandFormat | None
     x_scale: str | None  # the encoding of x's scales, if it is rounded to e4m3
     x_block: int | None  # the values of x that share a scale, or None for a row
+    pair: bool  # whether the ups are tensors of their own
 
     @property
     def tile_units(self) -> int:
@@ -111,7 +112,9 @@ def _weight_rows(first_unit: tl.tensor, units: tl.tensor, V: tl.constexpr) -> tl
     rows: tl.tuple = ()
     for i in tl.static_range(TILE_N):
         if V.gated and INTERLEAVE != 1:
-            rows += ((preact_column(first_unit, i % 2, units, INTERLEAVE), i // 2),)
+            rows += (
+                (preact_column(first_unit, 0 if V.pair else i % 2, units, INTERLEAVE), i // 2),
+            )
         else:
             rows += ((first_unit * (2 if V.gated else 1), i),)
     return rows
@@ -143,19 +146,34 @@ def _router_weights(args: Args, layouts: Args, work: Work, at: Chunks) -> tl.ten
 def _load_weights(
     args: Args, layouts: Args, at: Chunks, row: tl.tuple, V: tl.constexpr
 ) -> tl.tuple:
-    """One row's raw (threads, items) elements, and their raw scales."""
+    """One row's raw (threads, items) elements, their raw scales, and the global scale."""
     ITEMS: tl.constexpr = V.chunk // V.per_item
     starts = _at(args.w, layouts.w, at, row[0], at.k // V.chunk * ITEMS)
     starts += tl.cast(row[1], tl.int64) * layouts.w.row_stride
     pointers = starts[:, None] + tl.arange(0, ITEMS)[None, :]
     elements = tl.load(pointers, at.live[:, None], other=0.0, cache_modifier=".cg")
-    scales = 1.0
+    scales, global_scale = 1.0, 1.0
     if layouts.scales is not None:
         # Rows of one kind lie in one block, and the compiler merges their loads.
         block = row[0] + row[1] if V.w.block_rows == 1 else row[0] // V.w.block_rows
         pointers = _at(args.scales, layouts.scales, at, block, at.k // V.w.block_k)
         scales = tl.load(pointers, at.live, other=0.0)
-    return elements, scales
+    if layouts.global_scale is not None:  # the compiler merges these loads too
+        global_scale = _load_entry(args.global_scale, layouts.global_scale, at.expert, 0, at)
+    return elements, scales, global_scale
+
+
+@triton.jit
+def _load_rows(
+    args: Args, up_args: Args, layouts: Args, at: Chunks, rows: tl.tuple, V: tl.constexpr
+) -> tl.tuple:
+    loaded: tl.tuple = ()
+    for i in tl.static_range(TILE_N):
+        if V.pair and i % 2 == 1:
+            loaded += (_load_weights(up_args, layouts, at, rows[i], V),)
+        else:
+            loaded += (_load_weights(args, layouts, at, rows[i], V),)
+    return loaded
 
 
 @triton.jit
@@ -216,7 +234,7 @@ def _quantize(x: tl.tensor, row_amax: tl.tensor, at: Chunks, V: tl.constexpr) ->
 def _dot(w: tl.tuple, x: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """Each thread's chunk of one weight row, times its chunk of x."""
     W: tl.constexpr = V.w
-    values, scales = w
+    values, scales, _ = w
     if W is not None:
         ELEMENT: tl.constexpr = W.element
         SCALE: tl.constexpr = W.scale
@@ -238,6 +256,7 @@ def _stack(vectors: tl.tuple) -> tl.tensor:
 @triton.jit
 def gemv_kernel(
     args: Args,
+    up_args: Args,
     out: tl.tensor,
     layouts: Args,
     experts: tl.tensor,
@@ -246,7 +265,7 @@ def gemv_kernel(
     V: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    """`out` is contiguous, and `units` wide."""
+    """`out` is contiguous, and `units` wide. `up_args` has the up halves of a pair, or is None."""
     if not V.combines:
         # In this order, the second launch may read all but this one's result before it waits.
         wait_for_previous()
@@ -267,9 +286,11 @@ def gemv_kernel(
     acc = _stack([tl.zeros(thread.shape, tl.float32) for _ in rows])
     if layouts.bias is not None:  # a thread starts from each choice's
         each = _locate(thread, tl.zeros_like(thread), args, layouts, work, V)
-        acc = _stack(
-            [_load_entry(args.bias, layouts.bias, each.expert, r[0] + r[1], each) for r in rows]
-        )
+        biases: tl.tuple = ()
+        for i in tl.static_range(TILE_N):
+            bias = up_args.bias if V.pair and i % 2 == 1 else args.bias
+            biases += (_load_entry(bias, layouts.bias, each.expert, rows[i][0] + rows[i][1], each),)
+        acc = _stack(biases)
         acc *= _router_weights(args, layouts, work, each).broadcast_to(thread.shape)[:, None]
     if V.combines:
         wait_for_previous()
@@ -281,9 +302,7 @@ def gemv_kernel(
         nth = (first + thread) // chunks if V.combines else 0
         at = _locate(nth, (first + thread - nth * chunks) * V.chunk, args, layouts, work, V)
         x, factor = _load_x(args, layouts, work, at, V), _router_weights(args, layouts, work, at)
-        w = [_load_weights(args, layouts, at, row, V) for row in rows]
-        if layouts.global_scale is not None:
-            factor *= _load_entry(args.global_scale, layouts.global_scale, at.expert, 0, at)
+        w = _load_rows(args, up_args, layouts, at, rows, V)
         if V.x_scale is not None:
             x, scale = _quantize(x, row_amax, at, V)
             factor *= scale
@@ -291,7 +310,7 @@ def gemv_kernel(
             factor *= SPREAD_SCALE
         # Always true. Without a branch here, ptxas saves registers by loading the rows one by one.
         if first < work.choices * layouts.x.cols:
-            acc += _stack([_dot(one, x, V) * factor for one in w])
+            acc += _stack([_dot(one, x, V) * (factor * one[2]) for one in w])
 
     y = tl.sum(acc, 0)[None, :]
     if V.gated:

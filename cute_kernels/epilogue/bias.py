@@ -4,7 +4,7 @@ from typing import Any
 
 from ..dsl import ptx
 from ..dsl.control_flow import when
-from ..memory.columns import product_column
+from ..memory.columns import column_offset, product_column
 from ..params import Params
 from ..schedulers.queue import WorkTile
 from .buffers import EpilogueBuffers
@@ -22,7 +22,8 @@ def fetch(
     strides, values = params.strides.bias, []
     for first in range(0, variant.tile_n, buffers.threads):
         column, exists = product_column(variant, params.n, tile.n, warps.thread + first)
-        address = params.addresses.bias + strides.group * tile.group + strides.col * column
+        address = params.addresses.bias + strides.group * tile.group
+        address = address + column_offset(variant, params, "bias", column)
         values.append(load_item(address, variant.operands.bias.dtype, exists))
     return values
 

@@ -76,10 +76,17 @@ class Epilogue:
         if variant.scaled:
             alpha = vectors.load_scalar(at.alpha, strides.alpha.group, tile.group, params.alpha)
             beta = vectors.load_scalar(at.beta, strides.beta.group, tile.group, params.beta)
+        up_alpha = alpha
+        if variant.operands.b_global_up:
+            to_group = strides.b_global.group * tile.group
+            alpha, up_alpha = (
+                _scaled(vectors.load_item(address + to_group, "float32", True), alpha)
+                for address in (at.b_global, at.b_global_up)
+            )
         row_scales = self._load_row_scales(tile, row, rows)
         biases = bias.fetch(self._buffers, self._warps, params, tile)
         part = TilePart(
-            self._buffers, tile, row, rows, has_columns, alpha, beta, row_scales, biases
+            self._buffers, tile, row, rows, has_columns, alpha, up_alpha, beta, row_scales, biases
         )
         for subtile in range(self._buffers.load_stages):
             self._load_c(part, subtile)
@@ -149,7 +156,7 @@ class Epilogue:
         biases = bias.read(self._buffers, self._warps, col) if self._variant.operands.bias else {}
         preact, postact = {}, {}
         for cell, value in product.items():
-            value = _scaled(value, part.alpha)
+            value = _scaled(value, part.alpha if cell[1] < self._buffers.cols else part.up_alpha)
             if biases:
                 value = value + biases[cell[1]]
             if self._c and part.beta is None:

@@ -36,6 +36,7 @@ class TilePart:
     rows: Any  # the group's rows from `row` on; at most 0 if the part lies outside the output
     has_columns: Any
     alpha: Any  # None stands for 1, here and for the other factors
+    up_alpha: Any  # takes its place in the up half
     beta: Any
     row_scales: dict[int, Any]  # by offset from the thread's first row
     bias: list[Any]

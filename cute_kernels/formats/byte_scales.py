@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from .. import dsl
-from ..memory.columns import nearest_column
+from ..memory.columns import column_offset, nearest_column
 from ..params import Params
 from ..variant import Variant
 from .base import ScaleRun
@@ -34,7 +34,7 @@ class ByteScaled(MixedInput, ABC):
         origin = params.addresses.b_scales + strides.group * tile.group + first
         left = (params.k >> shift) - first
         for column, targets in self._columns_to_copy(variant, params, run):
-            source = origin + strides.col * column
+            source = origin + column_offset(variant, params, "b_scales", column)
             skew = dsl.cutlass.Int32(source) & 3 if self.skewed or self.shares_words(variant) else 0
             for word, target in enumerate(targets):
                 size = dsl.control_flow.clamp(left + skew - 4 * word, 0, 4)
@@ -57,7 +57,8 @@ class ByteScaleReader:
         self._skews = [0] * len(self._columns.offsets)
         for i, offset in enumerate(self._columns.offsets if self._format.skewed else ()):
             col = nearest_column(self._variant, params.n, tile.n, self._columns.first + offset)
-            self._skews[i] = (origin + int32(strides.col) * col) << 3
+            offset = column_offset(self._variant, params, "b_scales", col)
+            self._skews[i] = (origin + int32(offset)) << 3
 
     def load_scales(self, address: Any, k: Any) -> Columns:
         format, variant = self._format, self._variant

@@ -5,7 +5,7 @@ from math import gcd
 from typing import Any, Literal
 
 from .. import dsl
-from ..memory.columns import nearest_column
+from ..memory.columns import column_offset, nearest_column
 from ..memory.layout import COPY_WARPS, RUN_LINES
 from ..params import Params
 from ..variant import Variant
@@ -66,7 +66,9 @@ class Fp8Blocks(Format):
         for i in dsl.control_flow.loop(-(-entries // (RUN_LINES * COPY_WARPS)) + (params.k >> 31)):
             entry = (i * COPY_WARPS + run.warp) * RUN_LINES + run.line
             column = nearest_column(variant, params.n, run.tile.n, entry * span)
-            source = origin + strides.col * unsigned(column >> params.b_scale_shift)
+            source = origin + column_offset(
+                variant, params, "b_scales", column, params.b_scale_shift
+            )
             dsl.ptx.copy_async(base + 4 * entry, source, 4, 4, run.in_tile & (entry < entries))
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import dsl
-from ..memory.columns import product_column
+from ..memory.columns import column_offset, product_column
 from ..params import Params
 from ..variant import Variant
 from .base import Format
@@ -33,8 +33,8 @@ class Fp8Rowwise(Format):
         b, scales = params.strides.b_scales, []
         for first in range(0, variant.tile_n, 32):
             col, exists = product_column(variant, params.n, tile.n, first + lane)
-            address = params.addresses.b_scales + b.group * tile.group + b.col * col
-            scales.append(_load(address, exists))
+            address = params.addresses.b_scales + b.group * tile.group
+            scales.append(_load(address + column_offset(variant, params, "b_scales", col), exists))
         shuffle = dsl.cutlass.cute.arch.shuffle_sync
         return lambda col, offset=0: shuffle(scales[col // 32], offset + col % 32)
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from .. import dsl
+from ..memory.columns import column_offset
 from ..params import Params
 from ..variant import FP8, Variant
 from .base import ScaleRun
@@ -23,7 +24,9 @@ class Fp8Weights(MixedInput):
         origin = params.addresses.b_scales + strides.group * run.tile.group
         origin = origin + strides.row * (k >> (SCALE_K.bit_length() - 1))
         for column, targets in self._columns_to_copy(variant, params, run):
-            source = origin + strides.col * (column >> params.b_scale_shift)
+            source = origin + column_offset(
+                variant, params, "b_scales", column, params.b_scale_shift
+            )
             for word, target in enumerate(targets):
                 size = dsl.control_flow.where(k + word * SCALE_K < params.k, 4, 0)
                 dsl.ptx.copy_async(target, source + strides.row * word, 4, size, run.in_tile)

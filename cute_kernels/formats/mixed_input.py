@@ -83,7 +83,7 @@ class MixedInput(Format, ABC):
         for i in dsl.control_flow.loop(variant.tile_n // (32 * COPY_WARPS)):
             corner = (i * COPY_WARPS + run.warp) * 32 + run.line
             for entry in (corner + j for j in range(0, 32, RUN_LINES)):
-                column = dsl.cutlass.Uint32(nearest_column(variant, params.n, run.tile.n, entry))
+                column = nearest_column(variant, params.n, run.tile.n, entry)
                 yield column, [run.address + (4 * entry + at) for at in self.planes(variant)]
 
 

@@ -6,6 +6,7 @@ Where gate and up are the two halves of b, a tile holds `tile_cols` gates and th
 from typing import Any
 
 from .. import dsl
+from ..params import Params
 from ..variant import Variant
 
 
@@ -24,3 +25,17 @@ def nearest_column(variant: Variant, n: Any, tile: Any, column: Any) -> Any:
     """As `product_column`, clamped to b's last column."""
     column, _ = product_column(variant, n, tile, column)
     return dsl.control_flow.where(column < n, column, n - 1)
+
+
+def column_offset(variant: Variant, params: Params, name: str, column: Any, shift: Any = 0) -> Any:
+    """The bytes from operand `name`'s first entry to that of a column of b, in either of a pair.
+
+    An entry serves ``1 << shift`` columns.
+    """
+    stride, unsigned = getattr(params.strides, name).col, dsl.cutlass.Uint32
+    if getattr(variant.operands, f"{name}_up") is None:
+        return stride * unsigned(column >> shift)
+    where, half, at = dsl.control_flow.where, params.n >> 1, params.addresses
+    up, distance = column >= half, getattr(at, f"{name}_up") - getattr(at, name)
+    within = stride * unsigned(where(up, column - half, column) >> shift)
+    return within + where(up, distance, 0, dsl.cutlass.Int64)

@@ -75,6 +75,7 @@ class TmaCopy:
     multicast: int = 1  # CTAs that each fetch a share of the tile and multicast it
     overhang: str | None = None
     one_half: bool = False  # the whole tile comes from one half of the matrix's columns
+    pair: bool = False  # each half has its own descriptor, in which the half's index has no effect
 
     @property
     def _window(self) -> int:
@@ -119,9 +120,8 @@ class TmaCopy:
         inner, outer = layout.inner_outer(extent.rows, cols)
         dimensions = [(self._window if self.ragged else outer, extent.pitch)]
         if self._halved:
-            dimensions.append(
-                (2, cols * (layout.item_bytes if layout.storage.row_major else extent.pitch))
-            )
+            to_up = cols * (layout.item_bytes if layout.storage.row_major else extent.pitch)
+            dimensions.append((2, Int64(0) if self.pair else to_up))
         if self.ragged:
             dimensions.append((outer + 1, extent.pitch))
         if self.ragged == "load":
@@ -172,11 +172,14 @@ class TmaCopy:
     def load(
         self, descriptor: Any, coord: Coord, base: Any, barrier: Any, share: Any = 0, mask: Any = 0
     ) -> None:
-        """Loads this CTA's `share` into every CTA of `mask`."""
+        """Loads this CTA's `share` into every CTA of `mask`. A `pair` takes two descriptors."""
         for offset, at in self._boxes(coord, share):
             to = base + offset
+            source = (
+                where(at[2] == 0, descriptor[0], descriptor[1], Int64) if self.pair else descriptor
+            )
             with when(at[1] < coord.edge) if self._skips else nullcontext():
-                load_box(descriptor, at, to, barrier, mask if self.multicast > 1 else None)
+                load_box(source, at, to, barrier, mask if self.multicast > 1 else None)
 
     def store(self, descriptor: Any, coord: Coord, base: Any) -> None:
         for offset, at in self._boxes(coord, 0):
@@ -194,3 +197,4 @@ class TmaOperands(NamedTuple):
     out: Any
     c: Any
     postact: Any
+    b_up: Any = None

@@ -25,7 +25,7 @@ def operand_copies(variant: Variant) -> tuple[TmaCopy | None, TmaCopy]:
     # Where a tile is gates and then ups, the first CTA of a pair holds the gates.
     one_half = variant.mma_ctas > 1 and variant.gated_product and variant.gate_halves
     multicast = variant.cluster_m // variant.mma_ctas
-    return copy_a, TmaCopy(b, ragged, multicast, overhang, one_half)
+    return copy_a, TmaCopy(b, ragged, multicast, overhang, one_half, bool(variant.operands.b_up))
 
 
 def cta_mask(count: int, stride: int, index: Any, indices: int, step: int) -> Any:
@@ -52,6 +52,7 @@ def run_tma_warp(
     """
     variant, state = pipeline.variant, PipelineState(pipeline.stages)
     copy_a, copy_b = operand_copies(variant)
+    of_b = (descriptors.b, descriptors.b_up) if copy_b.pair else descriptors.b
     m, n = cluster_position(variant)
     same_rows = cta_mask(variant.cluster_n, variant.cluster_m, m, variant.cluster_m, 1)
     same_cols = cta_mask(
@@ -82,7 +83,7 @@ def run_tma_warp(
                     load_more(tile, k, state)
                 cute.arch.mbarrier_arrive_and_expect_tx(barrier_at(full), expected)
                 coord = in_b._replace(row=k >> (variant.format.b_packing.bit_length() - 1))
-                copy_b.load(descriptors.b, coord, base + pipeline.a.bytes, full, m, same_cols)
+                copy_b.load(of_b, coord, base + pipeline.a.bytes, full, m, same_cols)
                 if copy_a:
                     copy_a.load(descriptors.a, in_a._replace(col=k), base, full, n, same_rows)
             state.advance()

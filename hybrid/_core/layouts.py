@@ -30,7 +30,8 @@ def make_problem(options: GemmOptions, operands: Operands, device: Device) -> Pr
     layouts = layouts_of(operands)._asdict()
     if not reads_c(options, operands):
         layouts["c"] = None
-    formats = {"a": a_format, "b": b_format, options.quantized_result: quantize_to}
+    formats = {"a": a_format, "b": b_format, "b_up": b_format}
+    formats[options.quantized_result] = quantize_to
     for name, format in formats.items():
         if format and (elements := layouts[name]):
             layouts[name] = elements._replace(dtype=format.element.native)
@@ -94,7 +95,7 @@ def _aligned(tensor: Tensor) -> bool:
 
 def _layout(name: str, tensor: Tensor) -> Matrix:
     axes = OPERANDS[name].axes
-    if len(axes) == 2 and not name.endswith("_scales"):
+    if len(axes) == 2 and "_scales" not in name:
         return matrix_of(tensor)
     # Along a dimension of size 1 the stride is 0, so that any index finds the one element.
     steps = [step * (size > 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)]

@@ -68,6 +68,13 @@ class Operands(NamedTuple):
     b_global: Annotated[Any, Operand("", _FP32)] = None
     out_global: Annotated[Any, Operand("", _FP32, Access.RESULT)] = None
 
+    # A pair: the operand without the suffix is the gate half, and this is the up half, in the same
+    # layout at another address. Only a gated gemm_act takes them, with gate and up as halves.
+    b_up: Annotated[Any, Operand("kn", FLOATS)] = None
+    b_scales_up: Annotated[Any, Operand("kn", _SCALES)] = None
+    b_global_up: Annotated[Any, Operand("", _FP32)] = None
+    bias_up: Annotated[Any, Operand("n", FLOATS)] = None
+
 
 OPERANDS: dict[str, Operand] = {
     name: hint.__metadata__[0]

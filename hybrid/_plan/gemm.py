@@ -74,7 +74,11 @@ class Gemm:
 
     def _choose(self, operands: Operands) -> tuple[passes.Plan, Problem]:
         options, device = self._options, devices.describe(operands.a.device)
-        views = {name: getattr(operands, name) for name in self._transposed}
+        views = {
+            name: getattr(operands, name)
+            for name in Operands._fields
+            if name.removesuffix("_up") in self._transposed
+        }
         operands = operands._replace(**{name: t.mT for name, t in views.items() if t is not None})
         problem = make_problem(options, operands, device)
         if problem.grouping.ragged_rows:

@@ -30,6 +30,7 @@ class EpilogueArgs(NamedTuple):
     row_scale: Any
     amax: Any
     signals: Any
+    bias_up: Any  # of a pair, in the layout of `bias`
     drow_partials: Any  # each tile's share of drow_scale, as (group, column of tiles, row)
 
 
@@ -54,9 +55,9 @@ def _scalar(value: tl.tensor, strides: Strides, group: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _bias(
-    args: EpilogueArgs, layouts: EpilogueArgs, group: tl.tensor, cols: tl.tensor, live: tl.tensor
+    base: tl.tensor, strides: Strides, group: tl.tensor, cols: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
-    bias = tl.load(vector_pointers(args.bias, layouts.bias, group, cols), live, other=0.0)
+    bias = tl.load(vector_pointers(base, strides, group, cols), live, other=0.0)
     return bias.to(tl.float32)[None, :]
 
 
@@ -106,8 +107,11 @@ def _forward(
         if layouts.bias is not None:
             gate_cols = preact_column(units.index, 0, units.total, V.interleave)
             up_cols = preact_column(units.index, 1, units.total, V.interleave)
-            gate += _bias(args, layouts, rows.group, gate_cols, live)
-            up += _bias(args, layouts, rows.group, up_cols, live)
+            gate += _bias(args.bias, layouts.bias, rows.group, gate_cols, live)
+            if args.bias_up is None:
+                up += _bias(args.bias, layouts.bias, rows.group, up_cols, live)
+            else:
+                up += _bias(args.bias_up, layouts.bias, rows.group, gate_cols, live)
         if layouts.out is not None:
             store_gate_up(args.out, layouts.out, rows, units, gate, up, V.interleave)
         y = ACTIVATION(gate, up)[0]
@@ -115,7 +119,7 @@ def _forward(
         if layouts.c is not None:
             z += at.beta * load_tile(args.c, layouts.c, at.c_rows, units.index, live)
         if layouts.bias is not None:
-            z += _bias(args, layouts, rows.group, units.index, live)
+            z += _bias(args.bias, layouts.bias, rows.group, units.index, live)
         if V.symmetric:
             _store_mirrored(args.out, layouts.out, at, units, z)
         elif at.out_descriptor is not None:

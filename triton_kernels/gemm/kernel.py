@@ -14,7 +14,7 @@ from ..descriptor import load_box
 from ..layout import Layout, Rows, load_tile, store_tile, vector_pointers
 from .epilogue import EpilogueArgs, epilogue
 from .load import MainloopArgs, load_a, load_b, open_b, rows_of_a
-from .quantized import apply_global_scales, open_any_a, open_quantized, quantized_step
+from .quantized import apply_global_scales, open_any_a, open_quantized_b, quantized_step
 from .tiles import Tiling, WorkTile, accumulator_columns, count_tiles, locate, signal_if_last
 
 _PARTIALS_IN_FLIGHT = tl.constexpr(8192)  # elements, which is 64 registers in each of 128 threads
@@ -38,13 +38,11 @@ def _mainloop(
 ) -> tl.tensor:
     B: tl.constexpr = V.b
     a = open_any_a(mainloop_args, layouts, rows_of_a(mainloop_args, layouts, rows, V), V)
+    cols, units = Rows(rows.group, columns[0], columns[1]), columns[2]
     if B is None:
-        b = open_b(mainloop_args, layouts, rows.group, columns[0], columns[1], V)
+        b = open_b(mainloop_args, layouts, cols, units, V)
     else:
-        b_rows = Rows(rows.group, columns[0], columns[1])
-        b = open_quantized(
-            mainloop_args.b, mainloop_args.b_scales, layouts.b, layouts.b_scales, b_rows, B, V
-        )
+        b = open_quantized_b(mainloop_args, layouts, cols, units, V)
 
     acc = _zeros(V.tile_n, V.tile_m) if V.swapped else _zeros(V.tile_m, V.tile_n)
     for k in range(k_begin, k_end, V.tile_k):
@@ -54,7 +52,8 @@ def _mainloop(
             acc = tl.dot(a_tile, b_tile, acc, input_precision="tf32" if V.tf32 else "ieee")
         else:
             acc = quantized_step(acc, a, b, mainloop_args, layouts, k, V)
-    return apply_global_scales(acc.T if V.swapped else acc, mainloop_args, layouts, rows.group)
+    acc = acc.T if V.swapped else acc
+    return apply_global_scales(acc, mainloop_args, layouts, rows.group, cols.index < units)
 
 
 @triton.jit
@@ -136,6 +135,7 @@ def gemm_kernel(
         row = tile.row + tl.arange(0, V.tile_m)
         rows = Rows(tile.group, row, row < tile.row_end)
         cols, live = accumulator_columns(tile, tiling, V)
+        columns = (cols, live, tiling.units)
         k_begin, k_end = tile.k_begin, tile.k_end
         if not V.finishes:
             split = item // tiles
@@ -143,17 +143,17 @@ def gemm_kernel(
 
         if not V.multiplies:
             acc = _sum_partials(
-                partials, partial_layout, split_stride, tiling.splits, rows, (cols, live), V
+                partials, partial_layout, split_stride, tiling.splits, rows, columns, V
             )
         elif V.long_sum:
             acc = _zeros(V.tile_m, V.tile_n)
             for begin in range(k_begin, k_end, _CHUNK_K):
                 end = tl.minimum(begin + _CHUNK_K, k_end)
-                acc += _mainloop(mainloop_args, mainloop_layouts, rows, (cols, live), begin, end, V)
+                acc += _mainloop(mainloop_args, mainloop_layouts, rows, columns, begin, end, V)
         elif a_descriptor is not None:
             acc = _tma_mainloop(a_descriptor, b_descriptor, tile, k_begin, k_end, V)
         else:
-            acc = _mainloop(mainloop_args, mainloop_layouts, rows, (cols, live), k_begin, k_end, V)
+            acc = _mainloop(mainloop_args, mainloop_layouts, rows, columns, k_begin, k_end, V)
 
         if not V.finishes:
             partial = partials + split.to(tl.int64) * split_stride

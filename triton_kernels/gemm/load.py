@@ -25,6 +25,10 @@ class MainloopArgs(NamedTuple):
     a_idx: Any = None
     a_global: Any = None
     b_global: Any = None
+    # The up halves of a pair. They have the layouts of their gate halves, and none of their own.
+    b_up: Any = None
+    b_scales_up: Any = None
+    b_global_up: Any = None
 
 
 class TilePointers(NamedTuple):
@@ -70,14 +74,15 @@ def open_a(args: MainloopArgs, layouts: MainloopArgs, rows: Rows, V: tl.constexp
 
 @triton.jit
 def open_b(
-    args: MainloopArgs,
-    layouts: MainloopArgs,
-    group: tl.tensor,
-    cols: tl.tensor,
-    live: tl.tensor,
-    V: tl.constexpr,
+    args: MainloopArgs, layouts: MainloopArgs, columns: Rows, units: tl.tensor, V: tl.constexpr
 ) -> TilePointers:
-    return TilePointers(tile_pointers(args.b, layouts.b, group, tl.arange(0, V.tile_k), cols), live)
+    """`units` is the width of each half of a pair."""
+    group, cols, ks = columns.group, columns.index, tl.arange(0, V.tile_k)
+    pointers = tile_pointers(args.b, layouts.b, group, ks, cols)
+    if args.b_up is not None:
+        up = tile_pointers(args.b_up, layouts.b, group, ks, cols - units)
+        pointers = tl.where((cols < units)[None, :], pointers, up)
+    return TilePointers(pointers, columns.live)
 
 
 @triton.jit

@@ -51,6 +51,22 @@ def open_quantized(
 
 
 @triton.jit
+def open_quantized_b(
+    args: MainloopArgs, layouts: MainloopArgs, rows: Rows, units: tl.tensor, V: tl.constexpr
+) -> Source:
+    """`units` is the number of rows in each half of a pair."""
+    B: tl.constexpr = V.b
+    b = open_quantized(args.b, args.b_scales, layouts.b, layouts.b_scales, rows, B, V)
+    if args.b_up is not None:
+        up_rows = Rows(rows.group, rows.index - units, rows.live)
+        up = open_quantized(args.b_up, args.b_scales_up, layouts.b, layouts.b_scales, up_rows, B, V)
+        is_gate = rows.index < units
+        scales = tl.where(is_gate if B.scale == "fp32" else is_gate[:, None], b.scales, up.scales)
+        b = Source(tl.where(is_gate[:, None], b.elements, up.elements), scales, rows.live)
+    return b
+
+
+@triton.jit
 def _load_from(pointers: tl.tensor, layout: Layout, first: tl.tensor, live: tl.tensor) -> tl.tensor:
     mask = live[:, None] & (first + tl.arange(0, pointers.shape[1]) < layout.cols)[None, :]
     return tl.load(pointers + tl.cast(first, tl.int64) * layout.col_stride, mask, other=0.0)
@@ -195,10 +211,14 @@ def quantized_step(
 
 @triton.jit
 def apply_global_scales(
-    acc: tl.tensor, args: MainloopArgs, layouts: MainloopArgs, group: tl.tensor
+    acc: tl.tensor, args: MainloopArgs, layouts: MainloopArgs, group: tl.tensor, is_gate: tl.tensor
 ) -> tl.tensor:
     if layouts.a_global is not None:
         acc *= tl.load(vector_pointers(args.a_global, layouts.a_global, group, 0))
     if layouts.b_global is not None:
-        acc *= tl.load(vector_pointers(args.b_global, layouts.b_global, group, 0))
+        scale = tl.load(vector_pointers(args.b_global, layouts.b_global, group, 0))
+        if args.b_global_up is not None:
+            up = tl.load(vector_pointers(args.b_global_up, layouts.b_global, group, 0))
+            scale = tl.where(is_gate, scale, up)[None, :]
+        acc *= scale
     return acc

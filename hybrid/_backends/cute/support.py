@@ -6,7 +6,7 @@ from hybrid.cute_kernels.formats.fp8_blocks import Fp8BlockOutput
 from hybrid.cute_kernels.schedulers.maps import MAX_SEARCH, MAX_TILES
 
 OUTPUT_FORMATS = {each.name: each for each in (Fp8BlockOutput(), Mxfp8Output())}
-TMA_OPERANDS = ("a", "b", "c", "out", "postact")
+TMA_OPERANDS = ("a", "b", "b_up", "c", "out", "postact")
 _MAX_EXTENT = 2**31 - 2**12  # coordinates are Int32, and a cluster's tile may overhang
 _MAX_GATHERED_BYTES = 2**35
 
@@ -16,6 +16,7 @@ def _required_major(problem: Problem, name: str) -> bool | None:
 
     A group may begin or end anywhere, which TMA allows only along a strided dimension.
     """
+    name = name.removesuffix("_up")
     if name in ("a", "b") and problem.b_format:
         return name == "a"  # 8-bit MMAs, and the mixed-input mainloop, read only along K
     if problem.quantize_to and name == problem.quantized_result:
@@ -56,7 +57,8 @@ def matrix_reason(problem: Problem, name: str) -> str | None:
     gathered = name == "a" and problem.layouts.a_idx
     if gathered and lines.rows * lines.pitch(True) > _MAX_GATHERED_BYTES:
         return "a gathered a spans more than 32 GiB"
-    halved = name in ("c", "out") or (name == "b" and problem.epilogue is Epilogue.ACT)
+    fused_b = name == "b" and problem.epilogue is Epilogue.ACT and not problem.layouts.b_up
+    halved = fused_b or name in ("c", "out")
     up_offset = matrix.cols // 2 * matrix.dtype.itemsize
     if halved and problem.has_halves and row_major and up_offset % TMA_ALIGNMENT:
         return f"the up half of {name} does not start on a 16-byte boundary"

@@ -31,6 +31,8 @@ def _storage(problem: Problem, name: str) -> kernel.Storage | None:
         return kernel.Storage("int32")
     if (matrix := getattr(problem.layouts, name)) is None or name in ("alpha", "beta"):
         return None
+    if name == "b_global" and not problem.layouts.b_global_up:  # it is folded into alpha
+        return None
     # A symmetric result is its own transpose.
     either = name in TMA_OPERANDS and not (name == "out" and problem.symmetric)
     return kernel.Storage(dtype_name(matrix), bool(is_row_major(problem, name)) if either else True)

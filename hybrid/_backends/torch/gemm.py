@@ -90,6 +90,11 @@ def _values(data: Tensor, scales: Tensor, global_scale: Any, format: Format) -> 
 
 
 def _product(problem: Problem, x: Operands, rows: slice, ks: slice) -> Tensor:
+    if x.b_up is not None:
+        gate = x._replace(b_up=None)
+        twins = (name for name in Operands._fields if name.endswith("_up") and name != "b_up")
+        up = gate._replace(b=x.b_up, **{name[:-3]: getattr(x, name) for name in twins})
+        return torch.cat([_product(problem, half, rows, ks) for half in (gate, up)], 1)
     a, b = x.a, x.b
     if problem.a_format:
         a = _values(a, x.a_scales, x.a_global, problem.a_format)
@@ -120,7 +125,7 @@ def _epilogue(problem: Problem, x: Operands, rows: slice, product: Tensor) -> No
     else:
         out = product if x.c is None else product + _scaled_c(x, rows)
         if x.bias is not None:
-            out = out + x.bias
+            out = out + (x.bias if x.bias_up is None else torch.cat([x.bias, x.bias_up]))
         if problem.symmetric:
             out = torch.where(torch.ones_like(out, dtype=torch.bool).tril(), out, out.T)
         y = activations.forward(out, *gating)

@@ -33,6 +33,7 @@ class Projection(NamedTuple):
     activation: Activation
     interleave: int | None
     combines: bool
+    pair: bool = False  # `args` has the gate half, and a call also passes the up half
 
     @property
     def top_k(self) -> int:
@@ -40,7 +41,7 @@ class Projection(NamedTuple):
 
     @property
     def n(self) -> int:
-        return self.args.w.shape[-2]
+        return self.args.w.shape[-2] * (2 if self.pair else 1)
 
     @property
     def k(self) -> int:
@@ -94,7 +95,7 @@ def _layouts(p: Projection) -> Args:
     )
 
 
-def plan(p: Projection) -> Callable[[Args], Tensor]:
+def plan(p: Projection) -> Callable[..., Tensor]:
     """For any number of tokens. One that `combines` must directly follow one that does not."""
     # How many rows a token has in the result, and in x.
     out_rows, x_rows = (1, p.top_k) if p.combines else (p.top_k, 1)
@@ -110,6 +111,7 @@ def plan(p: Projection) -> Callable[[Args], Tensor]:
         operand_format(p.w_format, in_words=False),
         p.x_format.scale.name if p.x_format else None,
         p.x_format.block_k if p.x_format else None,
+        p.pair,
     )
     experts = 1 if p.args.ids is None else len(p.args.w)
     trailing = _layouts(p), experts, p.top_k, units, variant, ACTIVATIONS[p.activation.name]
@@ -126,10 +128,10 @@ def plan(p: Projection) -> Callable[[Args], Tensor]:
             launch_pdl=True,
         )
 
-    def run(args: Args) -> Tensor:
+    def run(args: Args, up: Args | None = None) -> Tensor:
         tokens = args.x.shape[0] // x_rows
         out = empty_matrix(args.x, tokens * out_rows, units, args.x.dtype)
-        launcher(tokens)(args, out)
+        launcher(tokens)(args, up, out)
         return out
 
     return run

@@ -50,8 +50,8 @@ def layout_of(matrix: Matrix | None) -> Layout | None:
 
 
 def kernel_layout(problem: Problem, name: str) -> Layout | Strides | None:
-    """How the GEMM kernel addresses a plain operand."""
-    matrix = getattr(problem.layouts, name)
+    """How the GEMM kernel addresses a plain operand. The up half of a pair needs no layout."""
+    matrix = None if name.endswith("_up") else getattr(problem.layouts, name)
     if matrix is None or len(OPERANDS[name].axes) == 2:
         return layout_of(matrix)
     return Strides(matrix.group_stride, matrix.col_stride)

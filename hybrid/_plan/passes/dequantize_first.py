@@ -21,6 +21,8 @@ from hybrid._plan.dispatch import Decision
 from . import chunks
 from .direct import Plan, Request, direct
 
+_DEQUANTIZED = dict.fromkeys(("b_scales", "b_up", "b_scales_up"))  # what b's values stand for
+
 
 def _scratch(
     problem: Problem, like: Matrix, scales: Matrix | None, format: Format | None, dtype: torch.dtype
@@ -64,8 +66,9 @@ def dequantized(problem: Problem) -> Problem:
     """`problem` on both operands' values."""
     problem = with_plain_a(problem)
     x = problem.layouts
-    b = _scratch(problem, x.b.transposed, x.b_scales, problem.b_format, x.a.dtype).transposed
-    return replace(problem, b_format=None).with_layouts(b=b, b_scales=None)
+    whole = x.b.transposed._replace(rows=problem.n)  # a pair's values lie side by side
+    b = _scratch(problem, whole, x.b_scales, problem.b_format, x.a.dtype).transposed
+    return replace(problem, b_format=None).with_layouts(b=b, **_DEQUANTIZED)
 
 
 def _with_values_of_a(problem: Problem, values: Matrix, x: Operands) -> Operands:
@@ -109,10 +112,14 @@ def _plan_both(request: Request, gemm: Decision, problem: Problem) -> FixedLaunc
         zero_outside = plan_schedule(plain.with_layouts(group_order=None), 8)
 
     def launch(x: Operands) -> None:
-        whole = _with_values_of_a(problem, plain.layouts.a, x)._replace(b_scales=None)
+        whole = _with_values_of_a(problem, plain.layouts.a, x)._replace(**_DEQUANTIZED)
         scratch = _allocate(largest.layouts.b.transposed, largest.groups, x.a.device)
-        data = problem.layouts.b.transposed.view(x.b, matrices)
-        scales = problem.layouts.b_scales.transposed.view(x.b_scales, matrices)
+        data, scales = problem.layouts.b.transposed, problem.layouts.b_scales.transposed
+        sources = [
+            (data.view(b, matrices), scales.view(b_scales, matrices))
+            for b, b_scales in ((x.b, x.b_scales), (x.b_up, x.b_scales_up))
+            if b is not None
+        ]
         if zero_outside:
             zero_outside(whole._replace(group_order=None))
         sums_rows = shared and x.drow_scale is not None
@@ -122,8 +129,9 @@ def _plan_both(request: Request, gemm: Decision, problem: Problem) -> FixedLaunc
             part = chunk.operands(whole)
             needed = {skip_empty: part.extents} if skip_empty else {}
             values = scratch[: chunk.problem.groups, : chunk.problem.n]
-            for views in chunk.weights(values, data, scales, format.block_rows):
-                light.dequantize(*views, None, format, **needed)
+            for target, source in zip(values.chunk(len(sources), 1), sources, strict=True):
+                for views in chunk.weights(target, *source, format.block_rows):
+                    light.dequantize(*views, None, format, **needed)
             row_sums = torch.empty_like(x.drow_scale) if sums_rows else part.drow_scale
             multiply(part._replace(b=values, drow_scale=row_sums), chunk.problem.sizes)
             if sums_rows:

@@ -14,7 +14,7 @@ from hybrid._backends import FixedLaunch, Launch, for_each_size
 from hybrid._backends.cute.support import TMA_OPERANDS, matrix_reason
 from hybrid._core import device as devices
 from hybrid._core.layouts import matrix_of
-from hybrid._core.operands import INPUTS, Operands
+from hybrid._core.operands import INPUTS, OPERANDS, Operands
 from hybrid._core.problem import Grouping, Matrix, Problem
 from hybrid._plan.dispatch import Decision
 from hybrid.config import GemmConfig
@@ -29,7 +29,9 @@ _PITCH_BYTES = 128  # a line of the L2 cache
 
 
 def _pays(multiply_adds: int, elements: dict[str, int]) -> bool:
-    work = {name: _MAINLOOP_WORK if name in ("a", "b") else _EPILOGUE_WORK for name in elements}
+    work = {
+        name: _MAINLOOP_WORK if "k" in OPERANDS[name].axes else _EPILOGUE_WORK for name in elements
+    }
     launch = min(each[0] for each in work.values())
     return multiply_adds >= launch + sum(work[name][1] * elements[name] for name in elements)
 
@@ -52,7 +54,7 @@ def _allocate(like: Tensor, matrix: Matrix, count: int) -> Tensor:
 
 def _may_copy(problem: Problem, name: str) -> bool:
     if name in INPUTS:
-        return not {"a": problem.a_format, "b": problem.b_format}.get(name)
+        return not {"a": problem.a_format, "b": problem.b_format}.get(name.removesuffix("_up"))
     if problem.layouts.signals or (problem.quantize_to and name == problem.quantized_result):
         return False
     # A copy writes every row, also those outside every group, which a caller may want to keep.

@@ -58,6 +58,8 @@ def _plain_scales(problem: Problem) -> list[tuple[tuple[int, ...], tuple[int, ..
     Where gate and up are halves, each half of b is swizzled on its own.
     """
     a, b = problem.layouts.a_scales, problem.layouts.b_scales.transposed
+    if problem.layouts.b_scales_up:  # they are concatenated first
+        b = Matrix(b.dtype, problem.n, b.cols, b.group_stride and problem.n * b.cols, b.cols, 1)
     halves = 2 if problem.has_halves and problem.epilogue is Epilogue.ACT else 1
     ragged = problem.groups if problem.grouping is Grouping.VARLEN_M else 1
     return [
@@ -79,7 +81,9 @@ def lowered(problem: Problem) -> Problem:
         _, parts, down, across, *_ = swizzled_shape(shape, groups)
         rows, cols = parts * down, across * ATOM_BYTES
         layouts.append(Matrix(torch.uint8, rows, cols, rows * cols if strides[0] else 0, cols, 1))
-    problem = problem.with_layouts(a_scales=layouts[0], b_scales=layouts[1].transposed)
+    problem = problem.with_layouts(
+        a_scales=layouts[0], b_scales=layouts[1].transposed, b_scales_up=None
+    )
     return replace(problem, k=problem.k // format.element.per_byte)
 
 
@@ -96,7 +100,13 @@ def with_lowering(problem: Problem, launch: Launch) -> Launch:
 
         def run(x: Operands) -> None:
             offsets = x.extents if sized.grouping is Grouping.VARLEN_M else None
-            a, b = _swizzle(x.a_scales, *of_a, offsets), _swizzle(x.b_scales, *of_b, None)
+            b = x.b_scales
+            if x.b_scales_up is not None:
+                layout, matrices = sized.layouts.b_scales.transposed, of_b[0][0]
+                b = torch.cat(
+                    [layout.view(half, matrices) for half in (b, x.b_scales_up)], 1
+                ).contiguous()
+            a, b = _swizzle(x.a_scales, *of_a, offsets), _swizzle(b, *of_b, None)
             launch(x._replace(a_scales=a, b_scales=b), sizes)
 
         return run

@@ -40,7 +40,8 @@ def _fp8(problem: Problem) -> Format | str:
     if problem.b_format.block_rows == 1:
         return Fp8Blocks("column")
     # A tile's up columns start half of N on, which may be in the middle of a block.
-    straddles = problem.has_halves and problem.epilogue is Epilogue.ACT and problem.n % 128
+    fused = problem.has_halves and problem.epilogue is Epilogue.ACT and not problem.layouts.b_up
+    straddles = fused and problem.n % 128
     return Fp8Blocks("column" if problem.b_format.block_rows and straddles else "block")
 
 

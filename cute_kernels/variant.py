@@ -46,6 +46,7 @@ class Variant:
     split_k: bool = False  # out holds one partial product per slice of K and group
     stream_k: bool = False  # the last wave's tiles are split along K, and summed in the kernel
     long_sum: bool = False  # K is summed in two levels, if the tile leaves registers for that
+    adds_to_out: bool = False  # TMA adds the result to what out holds
     format: Format = UNSCALED  # of a and b
     quantize_to: OutputFormat | None = None  # of postact, or of out in "dact"
 
@@ -66,6 +67,19 @@ class Variant:
     def with_alpha_beta(self) -> "Variant":
         scalar = Storage("float32")
         return replace(self, operands=self.operands._replace(alpha=scalar, beta=scalar))
+
+    def in_place(self) -> "Variant | None":
+        """The kernel for unscaled calls in which c is out, if that need not load c."""
+        x = self.operands
+        if self.epilogue != "linear" or self.symmetric or x.bias or x.c != x.out:
+            return None
+        fp32 = x.out.dtype == "float32"  # a narrower result would be rounded twice
+        return replace(self, operands=x._replace(c=None), adds_to_out=True) if fp32 else None
+
+    @property
+    def k_major_groups(self) -> bool:
+        """Whether groups divide a contiguous K, so that whole K tiles are loaded."""
+        return self.grouping == "cu_seqlens_k" and self.operands.a.row_major
 
     @property
     def ragged_rows(self) -> bool:

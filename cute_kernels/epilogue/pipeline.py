@@ -23,7 +23,7 @@ def epilogue_copies(
     ragged = "store" if buffers.variant.ragged_rows else None
     postact = buffers.second if buffers.variant.operands.postact else None
     return (
-        TmaCopy(buffers.out, ragged) if buffers.out else None,
+        TmaCopy(buffers.out, ragged, adds=buffers.variant.adds_to_out) if buffers.out else None,
         TmaCopy(buffers.c) if buffers.c else None,
         TmaCopy(postact, ragged) if postact else None,
     )

@@ -12,6 +12,7 @@ from ..variant import Variant
 from .base import Format, OutputFormat, ScaleRun
 
 SCALE_K = 128
+SCALE_COLUMNS = 16  # of which a thread holds four: their scales lie side by side in shared memory
 _LARGEST = 448.0  # of e4m3
 _SMALLEST_SCALE = 2.0**-126
 
@@ -65,7 +66,10 @@ class Fp8Blocks(Format):
         # K is never negative. ptxas would unroll a loop of known length, and spill.
         for i in dsl.control_flow.loop(-(-entries // (RUN_LINES * COPY_WARPS)) + (params.k >> 31)):
             entry = (i * COPY_WARPS + run.warp) * RUN_LINES + run.line
-            column = nearest_column(variant, params.n, run.tile.n, entry * span)
+            column = entry * span
+            if span == 1:
+                column = entry & ~14 | (entry & 12) >> 1 | (entry & 2) << 2
+            column = nearest_column(variant, params.n, run.tile.n, column)
             source = origin + column_offset(
                 variant, params, "b_scales", column, params.b_scale_shift
             )

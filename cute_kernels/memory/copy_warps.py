@@ -108,7 +108,7 @@ def run_copy_warp(
 
     for tile in tiles:
         row = tile.first_row + tile.m * variant.tile_m
-        if variant.grouping == "cu_seqlens_k":
+        if variant.grouping == "cu_seqlens_k" and variant.operands.a_idx:
             # Every stage has its own indices. Fetching them a stage early hides their latency.
             end = tile.first_k + tile.k_size
             coming = [Var(i, type(i)) for i in lines.fetch_indices(tile.first_k, end)]

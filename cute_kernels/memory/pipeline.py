@@ -4,6 +4,7 @@ from typing import Any
 
 from cutlass import cute
 
+from ..dsl.control_flow import where
 from ..schedulers.queue import WorkTile
 from ..variant import Variant
 from .barriers import BARRIER_BYTES, PipelineState, arrive, init_barriers
@@ -33,9 +34,16 @@ class MainloopPipeline:
         """The address of a scale stage."""
         return self.base + self.stages * self.stage_bytes + stage * scale_bytes(self.variant)
 
+    def first_k(self, tile: WorkTile) -> Any:
+        """Where a work tile's first K tile starts."""
+        return tile.first_k & -self.variant.tile_k if self.variant.k_major_groups else tile.first_k
+
     def k_tiles(self, tile: WorkTile) -> Any:
         """The number of K tiles, and so of stages, in a work tile."""
-        return (tile.k_size + (self.variant.tile_k - 1)) >> (self.variant.tile_k.bit_length() - 1)
+        size, tile_k = tile.k_size, self.variant.tile_k
+        if self.variant.k_major_groups:
+            size = where(size > 0, size + (tile.first_k & (tile_k - 1)), 0)
+        return (size + (tile_k - 1)) >> (tile_k.bit_length() - 1)
 
     def wait_full(self, state: PipelineState) -> None:
         """The consumer's wait, before it multiplies a stage."""

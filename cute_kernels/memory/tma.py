@@ -76,6 +76,7 @@ class TmaCopy:
     overhang: str | None = None
     one_half: bool = False  # the whole tile comes from one half of the matrix's columns
     pair: bool = False  # each half has its own descriptor, in which the half's index has no effect
+    adds: bool = False  # a store adds to the matrix
 
     @property
     def _window(self) -> int:
@@ -182,11 +183,13 @@ class TmaCopy:
                 load_box(source, at, to, barrier, mask if self.multicast > 1 else None)
 
     def store(self, descriptor: Any, coord: Coord, base: Any) -> None:
+        copy, operation = ("cp.reduce", ".add") if self.adds else ("cp", "")
         for offset, at in self._boxes(coord, 0):
             text = (
-                f"cp.async.bulk.tensor.{len(at)}d.global.shared::cta.bulk_group [$0, {{}}], [$1];"
+                f"{copy}.async.bulk.tensor.{len(at)}d.global.shared::cta{operation}.bulk_group "
+                f"[$0, {ptx.operands(2, len(at))}], [$1];"
             )
-            ptx.asm(text.format(ptx.operands(2, len(at))), descriptor, Int32(base + offset), *at)
+            ptx.asm(text, descriptor, Int32(base + offset), *at)
 
 
 class TmaOperands(NamedTuple):

@@ -18,7 +18,7 @@ from .tma import Coord, TmaCopy, TmaOperands
 def operand_copies(variant: Variant) -> tuple[TmaCopy | None, TmaCopy]:
     """The TMA copies of a and of b. A gathered a has none."""
     a, b = operand_layouts(variant)
-    ragged = "load" if variant.grouping == "cu_seqlens_k" else None
+    ragged = "load" if variant.grouping == "cu_seqlens_k" and not variant.k_major_groups else None
     copy_a = None if variant.operands.a_idx else TmaCopy(a, ragged, variant.cluster_n, "row")
     # amax is taken over whole tiles, so it needs the columns past the edge to be zeros.
     overhang = None if variant.operands.amax else "col"
@@ -70,7 +70,7 @@ def run_tma_warp(
             in_b = in_b._replace(col=in_b.col + half * pipeline.b.cols)
         expected = pipeline.b.bytes + (copy_a.bytes(params.m, in_a) if copy_a else 0)
         for k_tile in loop(pipeline.k_tiles(tile)):
-            k = tile.first_k + k_tile * variant.tile_k
+            k = pipeline.first_k(tile) + k_tile * variant.tile_k
             base = pipeline.base + state.index * pipeline.stage_bytes
             full = state.barrier(pipeline.full)
             state.wait_empty(pipeline.empty)

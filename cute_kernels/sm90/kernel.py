@@ -197,8 +197,8 @@ class Sm90Kernel:
                 part = epilogue.begin(stored, first_row + warp_row)
                 # All warps of a consumer must agree on its rows. A part with no columns has none.
                 live = where(part.has_columns, tile.rows - tile.m * variant.tile_m - first_row, 0)
-                if isinstance(mainloop, RowwiseMainloop):
-                    mainloop.load_scales(params, tile)
+                if promotes(variant):
+                    mainloop.begin(params, tile)
                 if order:
                     order.wait()
                 on_issued = order.arrive if order else lambda: None

@@ -15,17 +15,19 @@ from cutlass.cute.nvgpu import warpgroup
 from ..dsl import ptx
 from ..dsl.control_flow import Var, loop
 from ..epilogue.buffers import WARPGROUP_THREADS
-from ..formats.fp8_blocks import Fp8Blocks
+from ..formats.fp8_blocks import SCALE_COLUMNS, Fp8Blocks
 from ..formats.fp8_rowwise import Fp8Rowwise
 from ..memory.barriers import PipelineState
 from ..memory.pipeline import MainloopPipeline
 from ..params import Params
 from ..schedulers.queue import WorkTile
 from ..variant import ITEM_BYTES
+from .group_edges import GroupEdges
 from .mainloop import Mainloop, clear
 from .resources import BLOCK_ROWS, CONSUMERS
 
 _FIRST_ORDER_BARRIER = 1 + CONSUMERS  # named barriers, after the epilogues'
+_MAX_WITH_SCALES = 200  # registers for accumulators and column scales
 _ROWS = (0, 8)  # a thread's rows of a block, from its first
 
 
@@ -46,6 +48,11 @@ class _PromotingMainloop(Mainloop):
             # registers, of which there are too few.
             self._overwrite.set(warpgroup.Field.ACCUMULATE, cute.arch.grid_dim()[1] > 1)
 
+    def begin(self, params: Params, tile: WorkTile) -> None:
+        """Call it before `run`."""
+        pipeline = self._pipeline
+        self._edges = GroupEdges(pipeline, tile) if pipeline.variant.k_major_groups else None
+
     def run(self, k_tiles: Any, rows: Any, on_issued: Callable[[], None]) -> None:
         self._both_live = rows + self._first_row > BLOCK_ROWS
         super().run(k_tiles, rows, on_issued)
@@ -62,6 +69,8 @@ class _PromotingMainloop(Mainloop):
         *others, last = product(range(blocks), range(len(self._b)))
 
         def start_stage() -> None:
+            if self._edges:
+                self._edges.mask(self.state.index)
             for piece in others:
                 self._start(*piece)
                 self._promote(*piece, scales.index)
@@ -110,8 +119,9 @@ class _PromotingMainloop(Mainloop):
 class RowwiseMainloop(_PromotingMainloop):
     """For scales that are the same all along K."""
 
-    def load_scales(self, params: Params, tile: WorkTile) -> None:
-        """Call it before `run`, which hides the latency."""
+    def begin(self, params: Params, tile: WorkTile) -> None:
+        """Loads the scales. The mainloop hides the latency."""
+        super().begin(params, tile)
         variant, self._row_scales = self._pipeline.variant, {}
         format, a_idx = variant.format, variant.operands.a_idx
         assert isinstance(format, Fp8Rowwise)
@@ -161,9 +171,18 @@ class BlockwiseMainloop(_PromotingMainloop):
             for i, (row, col) in cells:  # the compiler forms each of these few products once
                 acc[i] = cute.math.fma(partial[i], rows[row] * spans[(first + col) // span], acc[i])
             return
+        base, cols = base + 4 * first + 8 * self._fragments.origin.col, {}
+
+        def load(starts: range) -> None:
+            for col in starts:
+                mine = (col, col + 1, col + 8, col + 9)
+                cols.update(zip(mine, _floats(base + 4 * col, 4), strict=True))
+
+        # As many as there are registers for are loaded while the WGMMAs run.
+        spare = _MAX_WITH_SCALES - (len(self._a) * len(self._b) + 1) * cute.size(partial)
+        starts, early = range(0, self._cols, SCALE_COLUMNS), max(spare, 0) // 4
+        load(starts[:early])
         warpgroup.wait_group(0)
-        base, cols = base + 4 * (first + self._fragments.origin.col), {}
-        for col in range(0, self._cols, 8):
-            cols[col], cols[col + 1] = _floats(base + 4 * col, 2)
+        load(starts[early:])
         for i, (row, col) in cells:
             acc[i] = cute.math.fma(partial[i] * cols[col], rows[row], acc[i])

@@ -6,7 +6,7 @@ from functools import cache
 from itertools import product
 
 from ..epilogue.buffers import WARPGROUP_THREADS, EpilogueBuffers
-from ..formats.fp8_blocks import SCALE_K, Fp8Blocks
+from ..formats.fp8_blocks import SCALE_COLUMNS, SCALE_K, Fp8Blocks
 from ..formats.fp8_rowwise import Fp8Rowwise
 from ..formats.mixed_input import MixedInput
 from ..memory.layout import ALIGNMENT, operand_layouts, scale_bytes
@@ -202,6 +202,8 @@ def unsupported_reason(variant: Variant) -> str | None:
         return "tile_k must be 128, 256 or 512 bytes deep"
     if promotes(variant) and variant.tile_k != SCALE_K:
         return f"tile_k must be {SCALE_K} for FP8"
+    if variant.format == Fp8Blocks("column") and mma_cols(variant) % SCALE_COLUMNS:
+        return f"with a scale for each column, an MMA must be a multiple of {SCALE_COLUMNS} wide"
     if variant.cluster_m not in (1, 2) or variant.cluster_n not in (1, 2):
         return "each side of a cluster must be 1 or 2"
     if variant.operands.a_idx and variant.cluster_n > 1:

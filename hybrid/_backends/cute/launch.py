@@ -85,16 +85,19 @@ def _plan_kernel(
     schedule = _plan_table(problem, variant.cluster_rows) if needs_table else None
     host_alpha, host_beta = x.alpha is None, x.beta is None and x.c is not None
     always_scaled = bool(x.alpha or x.beta)
-    variants = (variant, variant.with_alpha_beta())
-    loaded: list[Any] = [None, None]
+    in_place = variant.in_place() if x.c and x.c == x.out else None
+    variants: list[Any] = [variant, variant.with_alpha_beta(), in_place]
+    loaded: list[Any] = [None] * len(variants)
 
     def launch(operands: Operands, sizes: Sizes) -> None:
         alpha = operands.alpha if host_alpha else 1.0
         beta = operands.beta if host_beta else 1.0
-        scaled = always_scaled or alpha != 1.0 or beta != 1.0
-        if loaded[scaled] is None:
-            loaded[scaled] = _load(variants[scaled], arch)
-        function, pick = loaded[scaled]
+        which: int = always_scaled or alpha != 1.0 or beta != 1.0
+        if in_place and not which and operands.c.data_ptr() == operands.out.data_ptr():
+            which = 2
+        if loaded[which] is None:
+            loaded[which] = _load(variants[which], arch)
+        function, pick = loaded[which]
         if context.device != gpu:
             context.bind(gpu)
         table = schedule(operands, sizes) if schedule else None

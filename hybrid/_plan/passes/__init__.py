@@ -32,13 +32,13 @@ def find(request: Request, problem: Problem) -> Plan:
             return padding.plan(problem, temporaries, gemm, cute)
     if not (problem.b_format or problem.quantize_to):
         return direct(request, problem)
-    if problem.symmetric or problem.grouping is Grouping.VARLEN_K:
-        # No GPU kernel takes quantized operands for these.
-        plan = dequantize_first.both(request, problem, {})
-        return direct(request, problem) if plan.steps[-1].backend == "torch" else plan
-    declined = _declined_by(cute, request, problem)
-    if cute and not declined:
+    declined = {} if problem.symmetric else _declined_by(cute, request, problem)
+    if cute and not declined and not problem.symmetric:
         return direct(request, problem)
+    if problem.symmetric or problem.grouping is Grouping.VARLEN_K:
+        # Triton takes no quantized operands for these.
+        plan = dequantize_first.both(request, problem, declined)
+        return direct(request, problem) if plan.steps[-1].backend == "torch" else plan
     if problem.quantize_to:
         gemm = find(request, quantize_after.unfused(problem))
         return quantize_after.plan(problem, gemm, declined)

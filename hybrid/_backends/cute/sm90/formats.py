@@ -33,8 +33,8 @@ def _mixed_input(problem: Problem) -> Format | str:
 
 def _fp8(problem: Problem) -> Format | str:
     assert problem.a_format and problem.b_format
-    if problem.grouping is Grouping.VARLEN_K:
-        return "FP8 operands cannot be grouped along K"
+    if problem.grouping is Grouping.VARLEN_K and problem.layouts.a_idx:
+        return "FP8 operands cannot be gathered along K"
     if not (problem.a_format.block_k or problem.b_format.block_k):
         return Fp8Rowwise()
     if problem.b_format.block_rows == 1:

@@ -1,6 +1,7 @@
 """``python -m hybrid selftest``: each kernel family on this machine's GPU, against float64.
 
 Each family runs in a process of its own, since a bad kernel may hang or poison its CUDA context.
+Those that pass are then timed beside Triton and cuBLAS.
 """
 
 import json
@@ -9,21 +10,23 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
 from hybrid import GemmConfig, _backends, explain
-from hybrid._core.architectures import architecture_of
+from hybrid._core.architectures import CUTE_BACKENDS, architecture_of
 from hybrid._core.device import Device, describe
 from hybrid._plan.selftest_record import forget_pass, record_pass
 
 from .accuracy import worst_row_error
 from .info import machine
-from .selftest_families import FAMILIES, QUANTIZED, Trial
+from .selftest_families import CHECKED, FAMILIES, QUANTIZED, Trial
+from .selftest_timing import Timing
 
 _FEW_SMS = 8  # so that each CTA runs several tiles
 _GPU_BYTES_PER_PROCESS = 2 << 30
@@ -54,53 +57,90 @@ def run(device: torch.device, families: Sequence[str] | None, timeout: int) -> N
         running = pool.map(partial(_isolated, backend, device, timeout), names)
         outcomes = list(tqdm(running, desc=f"testing {backend}", total=len(names), leave=False))
 
+    timings: dict[str, Timing] = {}
+    good = [name for name, x in zip(names, outcomes, strict=True) if x.result == "pass"]
+    failures = sum(outcome.result == "FAIL" for outcome in outcomes)
+    verdict = f"{failures} of {len(names)} failed" if failures else ""
+    if good and gpu.kind != "cpu":
+        print(f"Timing {len(good)} families.", file=sys.stderr)
+        try:
+            timings = _timed(backend, device, timeout, good)
+        except ChildProcessError as error:
+            verdict = verdict or f"The timing failed ({error})"
+
     rows = [(name, backend, *outcome) for name, outcome in zip(names, outcomes, strict=True)]
-    table = tabulate(rows, headers=("family", "backend", *Outcome._fields), floatfmt=".1e")
-    report = f"{machine(device)}\n\n{table}\n"
+    tables = [tabulate(rows, headers=("family", "backend", *Outcome._fields), floatfmt=".1e")]
+    slower: tuple[str, ...] = ()
+    if timings:
+        headers = ("family", f"{backend}, µs", "Triton", "cuBLAS, plain bf16")
+        tables.append(tabulate([(n, *t[:3]) for n, t in timings.items()], headers, floatfmt=".1f"))
+    if (architecture := architecture_of(gpu)) and not architecture.proven:
+        slower = tuple({t.decides: 0 for t in timings.values() if t.decides and t.own > t.triton})
+        tables += [f"Triton is faster, and stays the default, for {family}." for family in slower]
+    report = "\n\n".join([machine(device), *tables]) + "\n"
     print(report)
-    if failures := sum(outcome.result == "FAIL" for outcome in outcomes):
+    if verdict:
         forget_pass(gpu)
-        raise SystemExit(f"{failures} of {len(names)} failed. Please report the text above.")
+        raise SystemExit(f"{verdict}. Please report the text above.")
     if set(names) != set(FAMILIES) or gpu.kind == "cpu":
         print("Passed. Only a run of every family on a GPU is recorded.")
         return
-    record_pass(gpu, report)
+    record_pass(gpu, report, slower)
     print(f"Passed, and recorded for {gpu.name} with these versions.")
 
 
-def _isolated(backend: str, device: torch.device, timeout: int, family: str) -> Outcome:
+def _child(timeout: int, module: str, *arguments: str) -> Any:
+    """Runs a module, and parses the last line that it prints."""
     try:
         child = subprocess.run(
-            [sys.executable, "-m", __name__, family, backend, str(device)],
+            [sys.executable, "-m", module, *arguments],
             env=os.environ | {"OMP_NUM_THREADS": "1", "HYBRID_BACKEND": ""},
             capture_output=True,
             text=True,
             timeout=timeout,
         )
     except subprocess.TimeoutExpired:
-        return Outcome("FAIL", detail=f"no answer in {timeout} s")
+        raise ChildProcessError(f"no answer in {timeout} s") from None
     if child.returncode:
         last_words = child.stderr.strip().rpartition("\n")[2][:200]
-        return Outcome("FAIL", detail=f"exit status {child.returncode}: {last_words}")
-    return Outcome(*json.loads(child.stdout.splitlines()[-1]))
+        raise ChildProcessError(f"exit status {child.returncode}: {last_words}")
+    return json.loads(child.stdout.splitlines()[-1])
+
+
+def _isolated(backend: str, device: torch.device, timeout: int, family: str) -> Outcome:
+    try:
+        return Outcome(*_child(timeout, __name__, family, backend, str(device)))
+    except ChildProcessError as error:
+        return Outcome("FAIL", detail=str(error))
+
+
+def _timed(backend: str, device: torch.device, timeout: int, names: list[str]) -> dict[str, Timing]:
+    rows = _child(timeout * len(names), Timing.__module__, backend, str(device), *names)
+    return {name: Timing(*row) for name, row in zip(names, rows, strict=True)}
 
 
 def _runs(trial: Trial, backend: str, gpu: Device) -> list[tuple[GemmConfig, int]]:
-    """(config, sm_count): the heuristic's choice, then its smallest and its largest tile."""
+    """(config, sm_count): the heuristic's choice, then its smallest and its largest tile.
+
+    The choice also runs with a dynamic schedule, which on Blackwell is cluster launch control.
+    """
     plan = explain(trial.call, backend=backend, sm_count=gpu.sm_count)
     problem = next(step.problem for step in plan.steps if step.problem)
     configs = list(_backends.adapter(backend).candidates(problem, gpu, GemmConfig()))
     unsplit = [config for config in configs if config.split_k in (None, 1)]
     unsplit.sort(key=lambda c: (c.tile_m, c.tile_n, c.cluster_m, c.cluster_n))
     few = min(_FEW_SMS, gpu.sm_count)
-    return list(dict.fromkeys([(configs[0], gpu.sm_count), (unsplit[0], few), (unsplit[-1], few)]))
+    runs = [(configs[0], gpu.sm_count), (unsplit[0], few), (unsplit[-1], few)]
+    if backend in CUTE_BACKENDS and configs[0].persistent:
+        runs.append((replace(configs[0], dynamic=True), gpu.sm_count))
+    return list(dict.fromkeys(runs))
 
 
 def check(family: str, backend: str, device: torch.device) -> Outcome:
     """Every result may be twice as far from float64 as PyTorch's own is."""
     torch.manual_seed(0)
     with device:
-        trial = FAMILIES[family]()
+        trial = FAMILIES[family](CHECKED)
         exact, own = trial.expect(torch.float64), trial.expect(torch.bfloat16)
     bounds = [2 * worst_row_error(*pair) for pair in zip(own, exact, strict=True)]
     try:
@@ -112,7 +152,7 @@ def check(family: str, backend: str, device: torch.device) -> Outcome:
     for config, sm_count in runs:
         results = trial.call(backend=backend, config=config, sm_count=sm_count)
         for i, (got, expected, bound) in enumerate(zip(results, exact, bounds, strict=True)):
-            error = worst_row_error(got, expected)
+            error = worst_row_error(trial.read(got), expected)
             if not error <= bound:  # written so that NaN fails
                 return Outcome("FAIL", error, bound, f"result {i}, {sm_count} SMs, {config}")
             measured.append((error, bound))

@@ -10,10 +10,26 @@ from torch import Tensor
 
 from hybrid import ops
 
+
+class Sizes(NamedTuple):
+    lengths: tuple[int, ...]  # of the groups
+    n: int
+    k: int
+    whole_n: int  # these two make whole blocks in every format
+    whole_k: int
+
+    @property
+    def m(self) -> int:
+        return sum(self.lengths)
+
+    @property
+    def groups(self) -> int:
+        return len(self.lengths)
+
+
 # No size is a multiple of every tile, and K outlasts the deepest pipeline.
-_LENGTHS = (0, 1, 333, 128, 0, 257, 89)
-_M, _N, _K, _GROUPS = sum(_LENGTHS), 648, 1224, len(_LENGTHS)
-_QUANTIZED_N, _QUANTIZED_K = 640, 2304  # whole blocks in every format
+CHECKED = Sizes((0, 1, 333, 128, 0, 257, 89), 648, 1224, 640, 2304)
+TIMED = Sizes((700, 1100, 1332, 1024, 900, 1028, 1060, 1048), 4096, 4096, 4096, 4096)
 
 
 class Trial(NamedTuple):
@@ -21,14 +37,15 @@ class Trial(NamedTuple):
 
     call: Callable[..., Sequence[Any]]  # takes the op's backend, config and sm_count
     expect: Callable[[torch.dtype], Sequence[Tensor]]  # takes the dtype to compute in
+    read: Callable[[Any], Tensor] = lambda result: result  # the values in one of `call`'s results
 
 
 def _randn(*shape: int, k: int = 1) -> Tensor:
     return (torch.randn(shape) * k**-0.5).bfloat16()
 
 
-def _boundaries() -> Tensor:
-    return torch.tensor([0, *accumulate(_LENGTHS)], dtype=torch.int32)
+def _boundaries(s: Sizes) -> Tensor:
+    return torch.tensor([0, *accumulate(s.lengths)], dtype=torch.int32)
 
 
 def _swiglu(preact: Tensor) -> Tensor:
@@ -39,50 +56,51 @@ def _swiglu(preact: Tensor) -> Tensor:
 class _Rows:
     """Operands whose rows are dense, or else gathered and grouped."""
 
-    def __init__(self, grouped: bool, n: int) -> None:
-        self.a = _randn(_M, _K)
-        self.b = _randn(*([_GROUPS] if grouped else []), _K, n, k=_K)
-        index = torch.randint(_M, (_M,), dtype=torch.int32)
-        self.groups: Any = {"cu_seqlens_m": _boundaries(), "a_idx": index} if grouped else {}
+    def __init__(self, s: Sizes, grouped: bool, n: int) -> None:
+        self._lengths = s.lengths
+        self.a = _randn(s.m, s.k)
+        self.b = _randn(*([s.groups] if grouped else []), s.k, n, k=s.k)
+        index = torch.randint(s.m, (s.m,), dtype=torch.int32)
+        self.groups: Any = {"cu_seqlens_m": _boundaries(s), "a_idx": index} if grouped else {}
 
     def product(self, dtype: torch.dtype) -> Tensor:
         a, b = self.a.to(dtype), self.b.to(dtype)
         if not self.groups:
             return a @ b
-        pieces = a[self.groups["a_idx"]].split(_LENGTHS)
+        pieces = a[self.groups["a_idx"]].split(self._lengths)
         return torch.cat([rows @ weight for rows, weight in zip(pieces, b, strict=True)])
 
 
-def _dense() -> Trial:
-    a, b, c, bias = _randn(_M, _K), _randn(_N, _K, k=_K).T, _randn(_M, _N), _randn(_N)
+def _dense(s: Sizes) -> Trial:
+    a, b, c, bias = _randn(s.m, s.k), _randn(s.n, s.k, k=s.k).T, _randn(s.m, s.n), _randn(s.n)
     return Trial(
         lambda **how: [ops.gemm(a, b, c=c, bias=bias, alpha=0.5, beta=-2.0, **how)],
         lambda dtype: [0.5 * (a.to(dtype) @ b.to(dtype)) - 2 * c.to(dtype) + bias.to(dtype)],
     )
 
 
-def _column_major() -> Trial:
-    a, b = _randn(3, _K, _M).mT.half(), _randn(3, _K, _N, k=_K).half()
+def _column_major(s: Sizes) -> Trial:
+    a, b = _randn(3, s.k, s.m).mT.half(), _randn(3, s.k, s.n, k=s.k).half()
     return Trial(
-        lambda **how: [ops.gemm(a, b, out=a.new_full((3, _N, _M), torch.nan).mT, **how)],
+        lambda **how: [ops.gemm(a, b, out=a.new_full((3, s.n, s.m), torch.nan).mT, **how)],
         lambda dtype: [a.double() @ b.double() if dtype is torch.float64 else a @ b],
     )
 
 
-def _few_rows() -> Trial:
-    a, b = _randn(5, 8 * _K), _randn(_N, 8 * _K, k=8 * _K).T
+def _few_rows(s: Sizes) -> Trial:
+    a, b = _randn(5, 8 * s.k), _randn(s.n, 8 * s.k, k=8 * s.k).T
     return Trial(lambda **how: [ops.gemm(a, b, **how)], lambda dtype: [a.to(dtype) @ b.to(dtype)])
 
 
-def _symmetric() -> Trial:
-    a = _randn(2, _M, _K, k=_K)
+def _symmetric(s: Sizes) -> Trial:
+    a = _randn(2, s.m, s.k, k=s.k)
     return Trial(
         lambda **how: [ops.gemm_symmetric(a, **how)], lambda dtype: [a.to(dtype) @ a.to(dtype).mT]
     )
 
 
-def _gated_forward(grouped: bool) -> Trial:
-    x = _Rows(grouped, 2 * _N)
+def _gated_forward(grouped: bool, s: Sizes) -> Trial:
+    x = _Rows(s, grouped, 2 * s.n)
     x.b = x.b.mT.contiguous().mT  # as a layer's weight lies
     return Trial(
         lambda **how: ops.gemm_act(x.a, x.b, "swiglu", **x.groups, **how),
@@ -90,8 +108,8 @@ def _gated_forward(grouped: bool) -> Trial:
     )
 
 
-def _gated_backward(grouped: bool) -> Trial:
-    x, preact, scale = _Rows(grouped, _N), _randn(_M, 2 * _N), torch.rand(_M) + 0.5
+def _gated_backward(grouped: bool, s: Sizes) -> Trial:
+    x, preact, scale = _Rows(s, grouped, s.n), _randn(s.m, 2 * s.n), torch.rand(s.m) + 0.5
 
     def expect(dtype: torch.dtype) -> list[Tensor]:
         z, weight = (t.to(dtype, copy=True).requires_grad_() for t in (preact, scale))
@@ -103,30 +121,30 @@ def _gated_backward(grouped: bool) -> Trial:
     return Trial(call, expect)
 
 
-def _grouped() -> Trial:
-    x = _Rows(True, _N)
-    a, boundaries = x.a[x.groups["a_idx"]], _boundaries()
+def _grouped(s: Sizes) -> Trial:
+    x = _Rows(s, True, s.n)
+    a, boundaries = x.a[x.groups["a_idx"]], _boundaries(s)
     return Trial(
         lambda **how: [ops.gemm(a, x.b, cu_seqlens_m=boundaries, **how)],
         lambda dtype: [x.product(dtype)],
     )
 
 
-def _weight_gradient(gathered: bool) -> Trial:
-    a, b, boundaries = _randn(_M, _K).T, _randn(_M, _N), _boundaries()
-    index = torch.randint(_M, (_M,), dtype=torch.int32) if gathered else None
+def _weight_gradient(gathered: bool, s: Sizes) -> Trial:
+    a, b, boundaries = _randn(s.m, s.k).T, _randn(s.m, s.n), _boundaries(s)
+    index = torch.randint(s.m, (s.m,), dtype=torch.int32) if gathered else None
 
     def expect(dtype: torch.dtype) -> list[Tensor]:
-        columns = (a if index is None else a[:, index]).to(dtype).split(_LENGTHS, dim=1)
-        return [torch.stack(list(map(torch.matmul, columns, b.to(dtype).split(_LENGTHS))))]
+        columns = (a if index is None else a[:, index]).to(dtype).split(s.lengths, dim=1)
+        return [torch.stack(list(map(torch.matmul, columns, b.to(dtype).split(s.lengths))))]
 
     return Trial(
         lambda **how: [ops.gemm(a, b, cu_seqlens_k=boundaries, a_idx=index, **how)], expect
     )
 
 
-def _masked(a: Any, b: Any, a_values: Tensor, b_values: Tensor) -> Trial:
-    lengths = torch.tensor(_LENGTHS, dtype=torch.int32)
+def _masked(a: Any, b: Any, a_values: Tensor, b_values: Tensor, s: Sizes) -> Trial:
+    lengths = torch.tensor(s.lengths, dtype=torch.int32)
     used = torch.arange(a.shape[1])[:, None] < lengths[:, None, None]
 
     def call(sm_count: int, **how: Any) -> list[Tensor]:
@@ -135,35 +153,35 @@ def _masked(a: Any, b: Any, a_values: Tensor, b_values: Tensor) -> Trial:
         return [out, signals == sm_count]
 
     return Trial(
-        lambda **how: [t.float() for t in call(**how)],
-        lambda dtype: [used * (a_values.to(dtype) @ b_values.to(dtype)), torch.ones(_GROUPS)],
+        call,
+        lambda dtype: [used * (a_values.to(dtype) @ b_values.to(dtype)), torch.ones(s.groups)],
+        Tensor.float,
     )
 
 
-def _masked_16_bit() -> Trial:
-    a, b = _randn(_GROUPS, max(_LENGTHS), _K), _randn(_GROUPS, _N, _K, k=_K).mT
-    return _masked(a, b, a, b)
+def _masked_16_bit(s: Sizes) -> Trial:
+    a, b = _randn(s.groups, max(s.lengths), s.k), _randn(s.groups, s.n, s.k, k=s.k).mT
+    return _masked(a, b, a, b, s)
 
 
-def _quantized(a_format: str, b_format: str, masked: bool = False) -> Trial:
-    batch, rows = ([_GROUPS], max(_LENGTHS)) if masked else ([], _M)
-    a = ops.quantize(_randn(*batch, rows, _QUANTIZED_K), a_format)
-    b = ops.quantize(_randn(*batch, _QUANTIZED_N, _QUANTIZED_K, k=_K), b_format).mT
+def _quantized(a_format: str, b_format: str, s: Sizes, masked: bool = False) -> Trial:
+    batch, rows = ([s.groups], max(s.lengths)) if masked else ([], s.m)
+    a = ops.quantize(_randn(*batch, rows, s.whole_k), a_format)
+    b = ops.quantize(_randn(*batch, s.whole_n, s.whole_k, k=s.k), b_format).mT
     a_values, b_values = a.dequantize(torch.float32), b.dequantize(torch.float32)
     if masked:
-        return _masked(a, b, a_values, b_values)
+        return _masked(a, b, a_values, b_values, s)
     return Trial(
         lambda **how: [ops.gemm(a, b, **how)],
         lambda dtype: [a_values.to(dtype) @ b_values.to(dtype)],
     )
 
 
-def _quantized_output(format: str) -> Trial:
-    x = _Rows(False, 2 * _QUANTIZED_N)
+def _quantized_output(format: str, s: Sizes) -> Trial:
+    x = _Rows(s, False, 2 * s.whole_n)
 
-    def call(**how: Any) -> list[Tensor]:
-        postact: Any = ops.gemm_act(x.a, x.b, "swiglu", quantize_to=format, **how)[1]
-        return [postact.dequantize(torch.float32)]
+    def call(**how: Any) -> list[Any]:
+        return [ops.gemm_act(x.a, x.b, "swiglu", quantize_to=format, **how)[1]]
 
     def expect(dtype: torch.dtype) -> list[Tensor]:
         postact = _swiglu(x.product(dtype))
@@ -171,11 +189,11 @@ def _quantized_output(format: str) -> Trial:
             return [postact]
         return [ops.quantize(postact, format, backend="torch").dequantize(torch.float32)]
 
-    return Trial(call, expect)
+    return Trial(call, expect, lambda postact: postact.dequantize(torch.float32))
 
 
 # Each makes its tensors on the default device. A CuTe backend must run all of these ...
-PLAIN: dict[str, Callable[[], Trial]] = {
+PLAIN: dict[str, Callable[[Sizes], Trial]] = {
     "dense": _dense,
     "column_major": _column_major,
     "few_rows": _few_rows,
@@ -190,7 +208,7 @@ PLAIN: dict[str, Callable[[], Trial]] = {
     "masked": _masked_16_bit,
 }
 # ... and may leave some of these to Triton.
-QUANTIZED: dict[str, Callable[[], Trial]] = {
+QUANTIZED: dict[str, Callable[[Sizes], Trial]] = {
     "fp8_tensor": partial(_quantized, "fp8_tensor", "fp8_tensor"),
     "fp8_blocks": partial(_quantized, "fp8_1x128", "fp8_128x128"),
     "mxfp8": partial(_quantized, "mxfp8", "mxfp8"),

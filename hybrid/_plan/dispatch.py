@@ -79,6 +79,13 @@ def _inaccurate(problem: Problem, device: Device) -> str | None:
     return None
 
 
+def slower(problem: Problem, device: Device, forced: str | None) -> str | None:
+    """An unproven kernel is not the default where the selftest timed it behind Triton."""
+    architecture = architecture_of(device)
+    unproven = architecture and not (architecture.proven or forced)
+    return selftest_record.slower_reason(device, problem) if unproven else None
+
+
 def decide(
     op: str, problem: Problem, device: Device, wanted: GemmConfig, forced: str | None
 ) -> Decision:
@@ -100,7 +107,7 @@ def decide(
             continue
         reason = unavailable(name, device, forced)
         if not (reason or forced) and name in CUTE_BACKENDS:
-            reason = _inaccurate(problem, device)
+            reason = _inaccurate(problem, device) or slower(problem, device, forced)
         reason = reason or _backends.adapter(name).decline(problem, device, wanted)
         if reason is None:
             config = next(_backends.adapter(name).candidates(problem, device, wanted))
@@ -117,7 +124,7 @@ def warn_if_slow(decision: Decision, problem: Problem, device: Device) -> None:
     cute = cute_backend(device)
     reason = architecture_of(device) and decision.declined.get(cute)
     # Triton is fp32's own path, so there is nothing to lose.
-    if reason is None or problem.layouts.a.dtype is torch.float32:
+    if reason is None or problem.layouts.a.dtype is torch.float32 or slower(problem, device, None):
         return
     batch = problem.groups if problem.grouping in (Grouping.BATCH, Grouping.MASKED) else 1
     # Reasons quote sizes, which must not make one cause warn again for every token count.

@@ -10,10 +10,12 @@ from torch._subclasses import FakeTensorMode
 
 from hybrid import explain, ops
 from hybrid._cli import selftest
+from hybrid._cli.selftest_timing import Timing, measure
 from hybrid._core import records as _records
 from hybrid._core.architectures import ARCHITECTURES
 from hybrid._core.device import Device
-from hybrid._plan.selftest_record import passed, record_pass
+from hybrid._plan.selftest_record import family_of, passed, record_pass
+from tests.spies import forget_plans, pretend_to_be_on
 
 CPU = torch.device("cpu")
 B200 = ARCHITECTURES["sm_100a"].example
@@ -39,7 +41,7 @@ def test_the_tuned_backend_takes_each_family_in_several_configs(arch, monkeypatc
     monkeypatch.setattr("hybrid._core.device.describe", lambda device: gpu)
     for family, make in selftest.FAMILIES.items():
         with FakeTensorMode():
-            trial = make()
+            trial = make(selftest.CHECKED)
         runs = selftest._runs(trial, backend, gpu)
         for config, sm_count in runs:
             plan = explain(trial.call, backend=backend, config=config, sm_count=sm_count)
@@ -88,6 +90,7 @@ def test_only_a_whole_pass_is_recorded_and_a_failure_revokes_it(monkeypatch, own
     monkeypatch.setattr(selftest, "describe", lambda device: B200)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1 << 30, 1 << 30))
     monkeypatch.setattr(selftest, "_isolated", lambda *call: selftest.Outcome(results[call[-1]]))
+    monkeypatch.setattr(selftest, "_timed", lambda *call: {})
     selftest.run(CPU, ["dense"], timeout=1)
     assert not passed(B200)
     selftest.run(CPU, None, timeout=1)
@@ -96,6 +99,38 @@ def test_only_a_whole_pass_is_recorded_and_a_failure_revokes_it(monkeypatch, own
     with pytest.raises(SystemExit):
         selftest.run(CPU, None, timeout=1)
     assert not passed(B200)
+
+
+def test_a_family_that_is_slower_than_triton_stays_on_triton(monkeypatch, capsys, own_cache):
+    pytest.importorskip("cutlass")
+    pretend_to_be_on(monkeypatch, B200)
+    forget_plans(monkeypatch)
+    a = torch.empty(1024, 1024, dtype=torch.bfloat16)
+    q = ops.quantize(a, "mxfp8", backend="torch")
+    calls = {"dense": (a, a), "few_rows": (a[:5], a), "mxfp8": (q, q.T)}
+    timings = {
+        name: Timing(10.0, 10.0 if name == "dense" else 9.0, 8.0, family_of(plan.steps[0].problem))
+        for name, call in calls.items()
+        for plan in [explain(ops.gemm, *call, backend="cute_sm100")]
+    }
+    monkeypatch.setattr(selftest, "describe", lambda device: B200)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1 << 30, 1 << 30))
+    monkeypatch.setattr(selftest, "_isolated", lambda *call: selftest.Outcome("pass"))
+    monkeypatch.setattr(selftest, "_timed", lambda *call: timings)
+    selftest.run(CPU, None, timeout=1)
+    assert "stays the default, for products of few rows" in capsys.readouterr().out
+    plans = [explain(ops.gemm, *call) for call in calls.values()]
+    backends = [[step.backend for step in plan.steps] for plan in plans]
+    assert backends == [["cute_sm100"], ["triton"], ["triton"]]
+    assert all("found Triton faster" in plan.declined["cute_sm100"] for plan in plans[1:])
+    assert explain(ops.gemm, a[:5], a, backend="cute_sm100").backend == "cute_sm100"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["masked", "to_mxfp8"])
+def test_a_family_is_timed(family, device):
+    backend = selftest.best_backend(selftest.describe(device))
+    assert all(1 < time < 1e5 for time in measure(family, backend, device, selftest.CHECKED)[:3])
 
 
 def test_a_record_holds_for_one_gpu_model_and_one_set_of_versions(monkeypatch, own_cache):

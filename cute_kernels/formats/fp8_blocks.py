@@ -8,6 +8,7 @@ from .. import dsl
 from ..memory.columns import column_offset, nearest_column
 from ..memory.layout import COPY_WARPS, RUN_LINES
 from ..params import Params
+from ..schedulers.maps import minimum
 from ..variant import Variant
 from .base import Format, OutputFormat, ScaleRun
 
@@ -42,38 +43,36 @@ class Fp8Blocks(Format):
         self._copy_b_scales(variant, params, run._replace(k_tile=k_tile))
 
     def _copy_a_scales(self, variant: Variant, params: Params, run: ScaleRun) -> None:
-        """A row that does not exist gets scales of zero."""
-        strides, unsigned = params.strides.a_scales, dsl.cutlass.Uint32
-        origin = params.addresses.a_scales + strides.group * unsigned(run.tile.group)
+        """A row past the end gets the last one's scales, and one with a bad index zeros."""
+        strides, unsigned, tile = params.strides.a_scales, dsl.cutlass.Uint32, run.tile
+        origin = params.addresses.a_scales + strides.group * unsigned(tile.group)
         origin = origin + strides.col * run.k_tile
-        base = run.address + 4 * (run.warp * (variant.tile_m // COPY_WARPS) + run.line)
-        for i, rows in enumerate(run.rows):
-            rows = rows >> params.a_scale_shift
-            for half in dsl.control_flow.loop(2):
-                for first in (16 * half + j for j in range(0, 16, RUN_LINES)):
-                    row = dsl.cutlass.cute.arch.shuffle_sync(rows, first + run.line)
-                    to, size = base + 4 * (32 * i + first), dsl.control_flow.where(row >= 0, 4, 0)
-                    source = origin + strides.row * unsigned(row)
-                    dsl.ptx.copy_async(to, source, 4, size, run.in_tile)
+        share = variant.tile_m // COPY_WARPS
+        mine, last = run.warp * share + run.line, tile.first_row + tile.rows - 1
+        for line in range(0, share, RUN_LINES):
+            if variant.operands.a_idx:
+                row = dsl.cutlass.cute.arch.shuffle_sync(run.rows[line // 32], line % 32 + run.line)
+                size = dsl.control_flow.where(row >= 0, 4, 0)
+            else:
+                row, size = minimum(tile.first_row + tile.m * variant.tile_m + mine + line, last), 4
+            source = origin + strides.row * unsigned(row >> params.a_scale_shift)
+            dsl.ptx.copy_async(run.address + 4 * mine + 4 * line, source, 4, size)
 
     def _copy_b_scales(self, variant: Variant, params: Params, run: ScaleRun) -> None:
         """A column that does not exist gets the scales of one that does."""
         strides, unsigned = params.strides.b_scales, dsl.cutlass.Uint32
         origin = params.addresses.b_scales + strides.group * unsigned(run.tile.group)
         origin = origin + strides.row * run.k_tile
-        base, span = run.address + self.b_offset(variant), self.cols_per_scale(variant)
-        entries = variant.tile_n // span
-        # K is never negative. ptxas would unroll a loop of known length, and spill.
-        for i in dsl.control_flow.loop(-(-entries // (RUN_LINES * COPY_WARPS)) + (params.k >> 31)):
-            entry = (i * COPY_WARPS + run.warp) * RUN_LINES + run.line
-            column = entry * span
+        span, mine = self.cols_per_scale(variant), run.warp * RUN_LINES + run.line
+        entries, step = variant.tile_n // span, COPY_WARPS * RUN_LINES
+        for first in range(0, entries, step):
+            entry = first + mine if first + step <= entries else minimum(first + mine, entries - 1)
+            column = nearest_column(variant, params.n, run.tile.n, entry * span)
+            offset = column_offset(variant, params, "b_scales", column, params.b_scale_shift)
             if span == 1:
-                column = entry & ~14 | (entry & 12) >> 1 | (entry & 2) << 2
-            column = nearest_column(variant, params.n, run.tile.n, column)
-            source = origin + column_offset(
-                variant, params, "b_scales", column, params.b_scale_shift
-            )
-            dsl.ptx.copy_async(base + 4 * entry, source, 4, 4, run.in_tile & (entry < entries))
+                entry = (mine & 6) * 2 + (mine & 1) + (first & -SCALE_COLUMNS) + (first & 8) // 4
+            target = run.address + self.b_offset(variant) + 4 * entry
+            dsl.ptx.copy_async(target, origin + offset, 4, 4)
 
 
 class Fp8BlockOutput(OutputFormat):

@@ -120,12 +120,10 @@ def run_copy_warp(
                     index.set(value)
         else:
             indices = lines.in_bounds(lines.fetch_indices(row, tile.first_row + tile.rows))
-            if scales:
-                scales.begin(tile, indices)
             start_of = lines.source_offsets(indices)
             for k_tile in loop(pipeline.k_tiles(tile)):
-                fill(start_of, tile.first_k + k_tile * variant.tile_k)
                 if scales:
-                    scales.follow(k_tile)
+                    scales.load(tile, indices, k_tile)
+                fill(start_of, tile.first_k + k_tile * variant.tile_k)
     cute.arch.cp_async_commit_group()
     cute.arch.cp_async_wait_group(0)

@@ -14,6 +14,7 @@ from ..dsl import ptx
 from ..dsl.control_flow import when, where
 from ..formats.base import ScaleRun
 from ..params import Params
+from ..schedulers.maps import minimum
 from ..schedulers.queue import WorkTile
 from .barriers import PipelineState
 from .layout import SCALE_RUN
@@ -27,24 +28,24 @@ class ScaleLoader:
         self._pipeline, self._params, self._warp = pipeline, params, warp
         self._state = PipelineState(pipeline.scale_stages)
 
-    def begin(self, tile: WorkTile, rows: list[Any]) -> None:
-        """Starts a tile's first run. Lane i holds the i-th of this warp's `rows` of a, or -1."""
-        self._tile, self._rows = tile, rows
-        self._start_run(0)
+    def load(self, tile: WorkTile, rows: list[Any], k_tile: Any) -> None:
+        """Call it before acquiring each stage: the scale stages of a run from there on are free.
 
-    def follow(self, k_tile: Any) -> None:
-        """Call it after acquiring the stage of `k_tile`: the next run's scale stages are free."""
+        Lane i holds the i-th of this warp's `rows` of a, or -1.
+        """
+        with when((k_tile & (SCALE_RUN - 1)) == 0):
+            self._start_run(tile, rows, k_tile)
         self._state.advance()
-        with when(((k_tile + 1) & (SCALE_RUN - 1)) == 0):
-            self._start_run(k_tile + 1)
 
-    def _start_run(self, first_k_tile: Any) -> None:
+    def _start_run(self, tile: WorkTile, rows: list[Any], first_k_tile: Any) -> None:
         # Read afresh, or every address that follows is hoisted out of the K loop, and spilled.
         lane = ptx.asm("mov.u32 $0, %laneid;", results=[Int32])[0]
-        ahead, line = lane & (SCALE_RUN - 1), lane >> (SCALE_RUN.bit_length() - 1)
         pipeline, variant = self._pipeline, self._pipeline.variant
-        k_tile, stage = first_k_tile + ahead, self._state.index + ahead
+        # A lane past the last K tile repeats that one's copies, which is cheaper than a predicate.
+        left = pipeline.k_tiles(tile) - 1 - first_k_tile
+        ahead, line = minimum(lane & (SCALE_RUN - 1), left), lane >> (SCALE_RUN.bit_length() - 1)
+        stage = self._state.index + ahead
         stage = where(stage < pipeline.scale_stages, stage, stage - pipeline.scale_stages)
-        in_tile, address = k_tile < pipeline.k_tiles(self._tile), pipeline.scales(stage)
-        run = ScaleRun(self._tile, self._warp, self._rows, k_tile, line, address, in_tile)
+        address, in_tile = pipeline.scales(stage), (lane & (SCALE_RUN - 1)) <= left
+        run = ScaleRun(tile, self._warp, rows, first_k_tile + ahead, line, address, in_tile)
         variant.format.copy_scales(variant, self._params, run)

@@ -15,7 +15,7 @@ from ..memory.pipeline import MainloopPipeline
 from ..schedulers.queue import WorkTile
 
 _PIECE = 16  # bytes
-_BATCH = 4  # pieces that a thread has in flight
+_BATCH = 2  # pieces that a thread has in flight
 
 
 def _low_bytes(count: Any) -> Any:

@@ -25,7 +25,7 @@ from hybrid._plan.selftest_record import forget_pass, record_pass
 
 from .accuracy import worst_row_error
 from .info import machine
-from .selftest_families import CHECKED, FAMILIES, QUANTIZED, Trial
+from .selftest_families import CHECKED, FAMILIES, QUANTIZED, UNTIMED, Trial
 from .selftest_timing import Timing
 
 _FEW_SMS = 8  # so that each CTA runs several tiles
@@ -61,7 +61,7 @@ def run(device: torch.device, families: Sequence[str] | None, timeout: int) -> N
     good = [name for name, x in zip(names, outcomes, strict=True) if x.result == "pass"]
     failures = sum(outcome.result == "FAIL" for outcome in outcomes)
     verdict = f"{failures} of {len(names)} failed" if failures else ""
-    if good and gpu.kind != "cpu":
+    if (good := [name for name in good if name not in UNTIMED]) and gpu.kind != "cpu":
         print(f"Timing {len(good)} families.", file=sys.stderr)
         try:
             timings = _timed(backend, device, timeout, good)
@@ -120,17 +120,23 @@ def _timed(backend: str, device: torch.device, timeout: int, names: list[str]) -
 
 
 def _runs(trial: Trial, backend: str, gpu: Device) -> list[tuple[GemmConfig, int]]:
-    """(config, sm_count): the heuristic's choice, then its smallest and its largest tile.
+    """(config, sm_count): the heuristic's choice, its smallest and its largest tile, and its
+    best split along K and swap of the operands.
 
     The choice also runs with a dynamic schedule, which on Blackwell is cluster launch control.
     """
     plan = explain(trial.call, backend=backend, sm_count=gpu.sm_count)
-    problem = next(step.problem for step in plan.steps if step.problem)
+    problem = next((step.problem for step in plan.steps if step.problem), None)
+    if problem is None:
+        return [(GemmConfig(), gpu.sm_count)]
     configs = list(_backends.adapter(backend).candidates(problem, gpu, GemmConfig()))
     unsplit = [config for config in configs if config.split_k in (None, 1)]
     unsplit.sort(key=lambda c: (c.tile_m, c.tile_n, c.cluster_m, c.cluster_n))
     few = min(_FEW_SMS, gpu.sm_count)
     runs = [(configs[0], gpu.sm_count), (unsplit[0], few), (unsplit[-1], few)]
+    split = [config for config in configs if config not in unsplit]
+    swapped = [config for config in configs if config.swap_ab]
+    runs += [(config, gpu.sm_count) for config in split[:1] + swapped[:1]]
     if backend in CUTE_BACKENDS and configs[0].persistent:
         runs.append((replace(configs[0], dynamic=True), gpu.sm_count))
     return list(dict.fromkeys(runs))

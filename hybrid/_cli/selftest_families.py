@@ -192,6 +192,25 @@ def _quantized_output(format: str, s: Sizes) -> Trial:
     return Trial(call, expect, lambda postact: postact.dequantize(torch.float32))
 
 
+def _unaligned(s: Sizes) -> Trial:
+    """No row starts on a 16-byte boundary, so each matrix is copied to or from a padded pitch."""
+    a, b = _randn(s.m, s.k + 1), _randn(s.k + 1, s.n + 1, k=s.k)
+    return Trial(lambda **how: [ops.gemm(a, b, **how)], lambda dtype: [a.to(dtype) @ b.to(dtype)])
+
+
+def _few_tokens(s: Sizes) -> Trial:
+    """Matrix-vector products, which are Triton's on every GPU and take no config."""
+    x, ids = _randn(2, s.k), torch.tensor([[2, 0], [1, 2]])
+    weights, w1, w2 = torch.rand(2, 2), _randn(3, 2 * s.n, s.k, k=s.k), _randn(3, s.k, s.n, k=s.n)
+
+    def expect(dtype: torch.dtype) -> list[Tensor]:
+        hidden = _swiglu(torch.einsum("th,tcnh->tcn", x.to(dtype), w1[ids].to(dtype)))
+        y = torch.einsum("tcn,tchn->tch", hidden, w2[ids].to(dtype))
+        return [(y * weights[..., None]).sum(1).to(dtype)]
+
+    return Trial(lambda **_: [ops.moe(x, ids, weights, w1, w2)], expect)
+
+
 # Each makes its tensors on the default device. A CuTe backend must run all of these ...
 PLAIN: dict[str, Callable[[Sizes], Trial]] = {
     "dense": _dense,
@@ -218,4 +237,6 @@ QUANTIZED: dict[str, Callable[[Sizes], Trial]] = {
     "to_fp8_1x128": partial(_quantized_output, "fp8_1x128"),
     "to_mxfp8": partial(_quantized_output, "mxfp8"),
 }
-FAMILIES = PLAIN | QUANTIZED
+# These have no kernel of the CuTe backend's to themselves, so no timing decides for them.
+UNTIMED: dict[str, Callable[[Sizes], Trial]] = {"unaligned": _unaligned, "few_tokens": _few_tokens}
+FAMILIES = PLAIN | QUANTIZED | UNTIMED

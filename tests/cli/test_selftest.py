@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from hybrid import explain, ops
+from hybrid import explain, ops, use_backend
 from hybrid._cli import selftest
 from hybrid._cli.selftest_timing import Timing, measure
 from hybrid._core import records as _records
@@ -40,6 +40,8 @@ def test_the_tuned_backend_takes_each_family_in_several_configs(arch, monkeypatc
     backend, gpu = ARCHITECTURES[arch].backend, ARCHITECTURES[arch].example
     monkeypatch.setattr("hybrid._core.device.describe", lambda device: gpu)
     for family, make in selftest.FAMILIES.items():
+        if family == "few_tokens":
+            continue
         with FakeTensorMode():
             trial = make(selftest.CHECKED)
         runs = selftest._runs(trial, backend, gpu)
@@ -47,6 +49,19 @@ def test_the_tuned_backend_takes_each_family_in_several_configs(arch, monkeypatc
             plan = explain(trial.call, backend=backend, config=config, sm_count=sm_count)
             assert (plan.backend, plan.config) == (backend, config), family
         assert len({config for config, _ in runs}) > 1, family
+        if family == "column_major":
+            assert any(config.swap_ab for config, _ in runs) == (arch == "sm_90a")
+        if family == "few_rows":
+            assert {config.split_k > 1 for config, _ in runs} == {False, True}
+
+
+@pytest.mark.parametrize(("family", "step"), [("few_tokens", "gemv"), ("unaligned", "copy")])
+def test_a_family_takes_the_path_that_it_is_named_for(family, step, monkeypatch):
+    pytest.importorskip("cutlass")
+    pretend_to_be_on(monkeypatch, ARCHITECTURES["sm_90a"].example)
+    with use_backend("triton" if family == "few_tokens" else None):
+        steps = explain(selftest.FAMILIES[family](selftest.CHECKED).call).steps
+    assert steps[0].what.startswith(step) and steps[-1].what.startswith(step), steps
 
 
 @pytest.mark.parametrize("fault", [1.03, torch.nan])

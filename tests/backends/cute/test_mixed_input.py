@@ -39,6 +39,7 @@ def picked(w, config, dtype=torch.bfloat16):
     return ops.gemm(*call, config=config, out_dtype=torch.float32)
 
 
+@pytest.mark.sanitize
 @each(FP8_WEIGHT_DEFAULTS)
 @pytest.mark.parametrize("format", ["fp8_128x128", "mxfp8"])
 def test_product_with_fp8_weights(config, format):
@@ -46,6 +47,7 @@ def test_product_with_fp8_weights(config, format):
     decodes(ops.gemm, a, w.mT, out=poisoned(2, 141, N), config=replace(config, split_k=1))
 
 
+@pytest.mark.sanitize
 @each(LOOPS)
 @pytest.mark.parametrize("format", ["mxfp4", "fp8_1x128"])
 def test_slices_of_k(config, format):
@@ -54,6 +56,7 @@ def test_slices_of_k(config, format):
     decodes(ops.gemm, a, w.T, config=replace(config, split_k=5))
 
 
+@pytest.mark.sanitize
 @each([*FP4_DEFAULTS, GemmConfig(tile_m=16, tile_n=256, tile_k=256)])
 @pytest.mark.parametrize(("format", "k"), [("mxfp4", WHOLE), ("nvfp4", RAGGED)])
 def test_product(config, format, k):

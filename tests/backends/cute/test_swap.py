@@ -18,6 +18,13 @@ RAN = "cute_sm90"
 SWAPPED = GemmConfig(swap_ab=True)
 
 
+@pytest.mark.sanitize
+@each(PLAIN_DEFAULTS[::3])
+def test_finer_tiles_that_overhang_both_ways(config):
+    a, b = operands(259, 264, 200)
+    check(ops.gemm, a, b, out=poisoned(259, 264), config=replace(config, split_k=1), ran=RAN)
+
+
 @each(PLAIN_DEFAULTS)
 def test_finer_tiles(config):
     for majors in [("row", "col"), ("col", "row")][: 1 + (config.tile_n % 32 == 0)]:

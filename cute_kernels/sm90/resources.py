@@ -199,7 +199,7 @@ def unsupported_reason(variant: Variant) -> str | None:
     if rows * variant.tile_n // 128 + promoted > _MAX_ACCUMULATORS:
         return f"a {shape} accumulator does not fit in registers"
     if a.item_bytes * variant.tile_k not in (128, 256, 512):
-        return "tile_k must be 128, 256 or 512 bytes deep"
+        return "tile_k must span 128, 256 or 512 bytes"
     if promotes(variant) and variant.tile_k != SCALE_K:
         return f"tile_k must be {SCALE_K} for FP8"
     if variant.format == Fp8Blocks("column") and mma_cols(variant) % SCALE_COLUMNS:

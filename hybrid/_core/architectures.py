@@ -25,18 +25,16 @@ class Architecture(NamedTuple):
         return (device.kind, device.capability) == ("cuda", self.example.capability)
 
 
-def _gpu(name: str, capability: tuple[int, int], sm_count: int, l2_mib: int) -> Device:
-    return Device("cuda", name, 0, capability, sm_count, 227 << 10, l2_mib << 20)
+def _gpu(name: str, capability: tuple[int, int], sm_count: int) -> Device:
+    return Device("cuda", name, 0, capability, sm_count, 227 << 10)
 
 
 ARCHITECTURES = {
     row.name: row
     for row in (
-        Architecture(
-            "sm_90a", "cute_sm90", _gpu("H100", (9, 0), 132, 50), proven=True, long_sums=True
-        ),
-        Architecture("sm_100a", "cute_sm100", _gpu("B200", (10, 0), 148, 126)),
-        Architecture("sm_103a", "cute_sm100", _gpu("B300", (10, 3), 148, 126)),
+        Architecture("sm_90a", "cute_sm90", _gpu("H100", (9, 0), 132), proven=True, long_sums=True),
+        Architecture("sm_100a", "cute_sm100", _gpu("B200", (10, 0), 148)),
+        Architecture("sm_103a", "cute_sm100", _gpu("B300", (10, 3), 148)),
     )
 }
 CUTE_BACKENDS = tuple(dict.fromkeys(row.backend for row in ARCHITECTURES.values()))

@@ -20,7 +20,6 @@ class Device:
     capability: tuple[int, int] = (0, 0)
     sm_count: int = 1
     shared_memory: int = 0  # the most bytes that one CTA may use
-    l2_bytes: int = 0
 
 
 STAND_INS: dict[str, Device] = {}  # by device type, in a process that plans for an absent GPU
@@ -41,7 +40,6 @@ def describe(device: torch.device) -> Device:
         shared_memory=(
             gpu.shared_memory_per_block if torch.version.hip else gpu.shared_memory_per_block_optin
         ),
-        l2_bytes=gpu.L2_cache_size,
     )
 
 

@@ -18,14 +18,14 @@ from tests.spies import pretend_to_be_on
 
 KIB = 1024
 GPUS = {
-    "sm_80": Device("cuda", "A100", 0, (8, 0), 108, 163 * KIB, 40 * KIB**2),
-    "sm_86": Device("cuda", "RTX 3090", 0, (8, 6), 82, 99 * KIB, 6 * KIB**2),
-    "sm_89": Device("cuda", "L40S", 0, (8, 9), 142, 99 * KIB, 96 * KIB**2),
-    "sm_90": Device("cuda", "H100", 0, (9, 0), 132, 227 * KIB, 50 * KIB**2),
-    "sm_100": Device("cuda", "B200", 0, (10, 0), 148, 227 * KIB, 126 * KIB**2),
-    "sm_120": Device("cuda", "RTX 5090", 0, (12, 0), 170, 99 * KIB, 96 * KIB**2),
-    "gfx942": Device("hip", "MI300X", 0, (9, 4), 304, 64 * KIB, 4 * KIB**2),
-    "gfx90a": Device("hip", "MI250", 0, (9, 0), 104, 64 * KIB, 8 * KIB**2),  # Hopper's numbers
+    "sm_80": Device("cuda", "A100", 0, (8, 0), 108, 163 * KIB),
+    "sm_86": Device("cuda", "RTX 3090", 0, (8, 6), 82, 99 * KIB),
+    "sm_89": Device("cuda", "L40S", 0, (8, 9), 142, 99 * KIB),
+    "sm_90": Device("cuda", "H100", 0, (9, 0), 132, 227 * KIB),
+    "sm_100": Device("cuda", "B200", 0, (10, 0), 148, 227 * KIB),
+    "sm_120": Device("cuda", "RTX 5090", 0, (12, 0), 170, 99 * KIB),
+    "gfx942": Device("hip", "MI300X", 0, (9, 4), 304, 64 * KIB),
+    "gfx90a": Device("hip", "MI250", 0, (9, 0), 104, 64 * KIB),  # Hopper's numbers
 }
 
 

@@ -41,11 +41,11 @@ class Variant:
     # The rest apply where b is quantized.
     mma: str | None = None  # "bf16", "fp16", "fp32", "e4m3", or "scaled" for a block-scaled one
     swapped: bool = False  # the mainloop computes the transpose, with b as the left operand
-    prepared: bool = False  # a launch before this one has decoded and reordered a
+    prepared: bool = False  # a launch before this one has converted and reordered a
 
     @property
     def reorders_a(self) -> bool:
-        """Whether a has yet to be put in the order of K that decoding b by words gives."""
+        """Whether a has yet to be put in the order of K that converting b by words gives."""
         a_words, b_words = (bool(x and x.per_load == 8) for x in (self.a, self.b))
         return b_words and not (a_words or self.prepared)
 

@@ -15,7 +15,7 @@ from hybrid.triton_kernels.layout import Layout
 
 from .descriptors import POINTERS, Transport, can_load, can_store
 from .layouts import layout_of
-from .quantized_gemm import PROMOTION_DEPTH, converts_a, mma_of, prepares_a
+from .quantized_gemm import PROMOTION_K, converts_a, mma_of, prepares_a
 
 # (tile_m, tile_n, tile_k) for 16-bit operands that load 16 bytes at a time.
 _TILES = (
@@ -28,11 +28,11 @@ _TILES = (
 )
 # Loads of single elements, and fp32 operands, pass through registers and need room there.
 _LEAN_TILES = ((128, 128, 32), (64, 64, 32), (16, 64, 64))
-# Quantized b is decoded in registers, once for each row of tiles. Steps are deep, so that a row of
-# b still fills a line of the cache.
+# Quantized b is converted in registers, once for each row of tiles. tile_k is long, so that a row
+# of b still fills a line of the cache.
 _FP4_TILES = ((128, 128, 128), (64, 128, 128), (32, 128, 256), (16, 128, 256))
 _FP8_TILES = ((128, 128, 128), (64, 128, 128), (32, 128, 128), (16, 128, 128))
-_LEAN_DECODING_TILES = ((64, 64, 64), (16, 64, 64))
+_LEAN_MIXED_INPUT_TILES = ((64, 64, 64), (16, 64, 64))
 _BLOCK_SCALED_TILES = ((128, 128, 128),)
 _SPLITS = (1, 2, 4, 8, 16, 32)
 _MIN_SLICE = 512  # of K
@@ -107,14 +107,14 @@ def _quantized_resources(
     stage = tile.k * (
         tile.m * a_bytes + tile.n * _bytes_per_value(problem.layouts.b, problem.b_format)
     )
-    # Decoded tiles that go back to shared memory. b's stays in registers on tensor cores.
+    # Converted tiles that go back to shared memory. b's stays in registers on tensor cores.
     rows = tile.m if converts_a(problem, mma, tile.m) else 0
     if mma == "fp32" or device.kind == "hip":
         rows = tile.m + tile.n
-    decoded = rows * tile.k * (4 if mma == "fp32" else 2)
+    converted = rows * tile.k * (4 if mma == "fp32" else 2)
 
     def stages_within(budget: int) -> int:
-        buffers = max(int((budget - decoded) // stage), 0)
+        buffers = max(int((budget - converted) // stage), 0)
         # If both operands pass through registers, so does one stage.
         return buffers and min(buffers + bool(rows), 2 if device.kind == "hip" else 4)
 
@@ -210,7 +210,7 @@ def _cost(problem: Problem, device: Device, tile: TileShape, splits: int) -> flo
     waves = -(-tiles * splits // problem.sm_count)
     paired = resources(problem, device, tile).ctas_per_sm > 1
     if problem.b_format and paired and waves % 2:
-        waves += 0.6  # a CTA that is alone on its SM has nothing to overlap its decoding with
+        waves += 0.6  # a CTA that is alone on its SM has nothing to overlap its conversion with
     # Filling the pipeline and the epilogue cost as much as this much of K.
     overhead = 96 if paired else 176
     step = tile.m * tile.n + _LOAD_COST * (tile.m + tile.n)
@@ -224,15 +224,15 @@ def _quantized_tiles(problem: Problem, device: Device) -> tuple[tuple[int, int, 
     if mma_of(problem, device) == "scaled":
         return _BLOCK_SCALED_TILES
     if _is_lean(problem) or device.kind == "hip":
-        return _LEAN_DECODING_TILES
+        return _LEAN_MIXED_INPUT_TILES
     return _FP4_TILES if problem.layouts.b.dtype is E2M1.native else _FP8_TILES
 
 
 def tile_k_reason(problem: Problem, wanted: GemmConfig) -> str | None:
-    """Why a quantized problem cannot take steps as deep as the caller wants, or None."""
+    """Why a quantized problem cannot take the tile_k that the caller wants, or None."""
     if problem.b_format is None or wanted.tile_k is None:
         return None
-    most = PROMOTION_DEPTH if problem.b_format.scale is FP32 else 256
+    most = PROMOTION_K if problem.b_format.scale is FP32 else 256
     if not 64 <= wanted.tile_k <= most:
         return f"tile_k is {wanted.tile_k}; expected 64 to {most} for these scales"
     return None

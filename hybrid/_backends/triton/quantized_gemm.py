@@ -18,7 +18,7 @@ from hybrid.triton_kernels.layout import Layout, matrix_layout
 
 from .layouts import aligned_matrices, kernel_layout, layout_of, stride_of
 
-PROMOTION_DEPTH = 128  # the most of K that one step may cover under fp32 scales
+PROMOTION_K = 128  # the most of K that one step may cover under fp32 scales
 _WORD = 4  # bytes
 _PREPARE_FROM = 64  # rows in a tile
 _PREPARED_ROWS = 16  # per program
@@ -69,7 +69,7 @@ def operand_format(format: Format | None, in_words: bool) -> OperandFormat | Non
         format.scale.name,
         # Along a dimension with one scale the stride is 0, so any size of block finds it.
         format.block_rows or 1,
-        format.block_k or PROMOTION_DEPTH,
+        format.block_k or PROMOTION_K,
         per_load=format.element.per_byte * (_WORD if in_words else 1),
     )
 

@@ -36,7 +36,7 @@ def _toolchain(activations: str) -> bytes:
 
 
 def entry(variant: Variant, arch: str) -> Path:
-    toolchain = _toolchain(inspect.getfile(variant.activation.function))
+    toolchain = _toolchain(inspect.getfile(type(variant.activation)))
     return folder() / f"{arch}-{hashlib.sha256(toolchain + repr(variant).encode()).hexdigest()}.o"
 
 

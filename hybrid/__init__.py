@@ -4,8 +4,8 @@ The public names are those in `__all__`, `__version__`, the functions in `hybrid
 `hybrid.integrations.transformers.register`.
 
 Everything else is private and may change in any release, and so are the operators in
-`torch.ops.hybrid`. `hybrid.config` and `hybrid.quantized` stay importable, since saved objects
-name them.
+`torch.ops.hybrid`. `hybrid.activation`, `hybrid.config` and `hybrid.quantized` stay importable,
+since saved objects name them.
 """
 
 from . import integrations, ops
@@ -13,12 +13,14 @@ from ._autograd.checkpoint import checkpoint_ops
 from ._autograd.explain import explain
 from ._core.settings import use_backend
 from ._plan.autotune import autotune
+from .activation import Activation
 from .config import GemmConfig
 from .quantized import QuantizedTensor
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Activation",
     "GemmConfig",
     "QuantizedTensor",
     "autotune",

@@ -24,6 +24,31 @@ def _erf(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _absolute(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x)
+
+
+@triton.jit
+def _divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return x / y
+
+
+@triton.jit
+def _floor(x: tl.tensor) -> tl.tensor:
+    return tl.floor(x)
+
+
+@triton.jit
+def _log(x: tl.tensor) -> tl.tensor:
+    return tl.log(x)
+
+
+@triton.jit
+def _sqrt(x: tl.tensor) -> tl.tensor:
+    return tl.sqrt(x)
+
+
+@triton.jit
 def _where(condition: tl.tensor, x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return tl.where(condition, x, y)
 
@@ -34,6 +59,11 @@ MATHS = {
     "cosigmoid": _cosigmoid,
     "exp": _exp,
     "erf": _erf,
+    "absolute": _absolute,
+    "divide": _divide,
+    "floor": _floor,
+    "log": _log,
+    "sqrt": _sqrt,
     "where": _where,
     "Any": tl.tensor,
     "tl": tl,

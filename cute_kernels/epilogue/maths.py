@@ -1,5 +1,6 @@
 """The maths names that activations are written against, on Float32 scalars."""
 
+from functools import partial
 from typing import Any
 
 from cutlass import Float32, cute
@@ -10,8 +11,12 @@ from ..dsl.control_flow import where
 _LOG2_E = 1.4426950408889634
 
 
-def _exp2(x: Any) -> Any:
-    return ptx.asm("ex2.approx.ftz.f32 $0, $1;", Float32(x), results=[Float32], pure=True)[0]
+def _instruction(name: str, *inputs: Any) -> Any:
+    text = f"{name} {', '.join(f'${i}' for i in range(1 + len(inputs)))};"
+    return ptx.asm(text, *map(Float32, inputs), results=[Float32], pure=True)[0]
+
+
+_exp2 = partial(_instruction, "ex2.approx.ftz.f32")
 
 
 def _exp(x: Any) -> Any:
@@ -37,5 +42,10 @@ MATHS = {
     "sigmoid": _sigmoid,
     "cosigmoid": _cosigmoid,
     "erf": cute.math.erf,
+    "absolute": partial(_instruction, "abs.f32"),
+    "divide": partial(_instruction, "div.full.f32"),
+    "floor": partial(_instruction, "cvt.rmi.f32.f32"),
+    "log": cute.math.log,  # lg2.approx has no relative accuracy near 1
+    "sqrt": partial(_instruction, "sqrt.approx.ftz.f32"),
     "where": _where,
 }

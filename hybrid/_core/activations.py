@@ -3,17 +3,25 @@
 An elementwise function returns ``(y, dy/dx)`` and a gated one ``(y, dy/dgate, dy/dup)``. Forward
 kernels drop the derivatives and their compilers remove the dead code.
 
-The bodies may use arithmetic, comparisons, float literals, each other, and five maths names:
-``sigmoid``, ``cosigmoid``, ``exp``, ``erf`` and ``where``. Those are torch's here; `bind` swaps in
-a kernel language's. Clamps are spelled with ``where`` so that NaN passes through them.
+The bodies may use arithmetic, comparisons, float literals, each other, and the maths names in
+`_TORCH_MATHS`. Those are torch's here; `bound` swaps in a kernel language's. Clamps are spelled
+with ``where`` so that NaN passes through them. The named activations are written by hand, and
+`tracing.py` writes a user's in the same language.
 """
 
+import hashlib
+import linecache
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import erf, exp, sigmoid, where
+
+from .subclasses import compile_time_constant
 
 
 def cosigmoid(x: Any) -> Any:
@@ -83,47 +91,75 @@ def _swiglu_oai(gate: Any, up: Any) -> Any:
     return y * (u + 1.0), where(gate > 7.0, 0.0, dgate), where(u == up, y, 0.0)
 
 
+_NAMED: dict[str | None, Callable[..., Any]] = {
+    None: _identity,
+    "relu": _relu,
+    "relu_sq": _relu_sq,
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "silu": _silu,
+    "swiglu": _swiglu,
+    "geglu": _geglu,
+    "reglu": _reglu,
+    "glu": _glu,
+    "swiglu_oai": _swiglu_oai,
+}
+_FUNCTIONS = ("absolute", "divide", "erf", "exp", "floor", "log", "sigmoid", "sqrt", "where")
+_TORCH_MATHS = {"cosigmoid": cosigmoid, **{name: getattr(torch, name) for name in _FUNCTIONS}}
+# Such text may come from a saved file and is executed, so it may hold nothing but arithmetic.
+_TERM = rf"(?:{'|'.join(_TORCH_MATHS)}|gate|up|x|t\d+|\d+(?:\.\d+)?(?:e[-+]?\d+)?)\b"
+_TRACED = re.compile(rf"(?:x|gate, up): (?:{_TERM}|return|[-+*<>=(),; ])+")
+
+
 @dataclass(frozen=True)
 class Activation:
-    """One activation: its canonical name and its definition."""
+    """One activation. A traced one's name is its text."""
 
     name: str | None
-    function: Callable[..., Any] = field(repr=False)
+    gated: bool = field(repr=False)
 
     @property
-    def gated(self) -> bool:
-        return self.function.__code__.co_argcount == 2
+    def function(self) -> Callable[..., Any]:
+        """The definition, computing with torch."""
+        return _NAMED.get(self.name) or _compile(self.name)
 
-    def bound(self, maths: Mapping[str, Any]) -> Any:
-        """The definition, computing with `maths`."""
-        return bind(maths)[self.name]
+    def bound(self, maths: Mapping[str, Any], wrap: Callable[[Any], Any] = lambda f: f) -> Any:
+        """The definition, with `maths` as its globals and `wrap` (say a JIT) applied."""
+
+        def bind(function: Any) -> Any:
+            calls = {n: bind(globals()[n]) for n in function.__code__.co_names if n not in maths}
+            scope = {"__name__": __name__, "Any": Any, **maths, **calls}
+            return wrap(FunctionType(function.__code__, scope))
+
+        return bind(self.function)
 
 
-ACTIVATIONS: dict[str | None, Activation] = {
-    activation.name: activation
-    for activation in (
-        Activation(None, _identity),
-        Activation("relu", _relu),
-        Activation("relu_sq", _relu_sq),
-        Activation("gelu", _gelu),
-        Activation("gelu_tanh", _gelu_tanh),
-        Activation("silu", _silu),
-        Activation("swiglu", _swiglu),
-        Activation("geglu", _geglu),
-        Activation("reglu", _reglu),
-        Activation("glu", _glu),
-        Activation("swiglu_oai", _swiglu_oai),
-    )
-}
+class _Activations(dict[str | None, Activation]):
+    """Lists the named activations, and also looks up traced ones."""
+
+    def __missing__(self, name: str) -> Activation:
+        return Activation(name, name.startswith("gate"))
+
+
+ACTIVATIONS = _Activations(
+    {name: Activation(name, f.__code__.co_argcount == 2) for name, f in _NAMED.items()}
+)
 ACTIVATIONS["gelu_tanh_approx"] = ACTIVATIONS["gelu_tanh"]
 
 
-def bind(
-    maths: Mapping[str, Any], wrap: Callable[[Any], Any] = lambda function: function
-) -> dict[str | None, Any]:
-    """Each activation by name, with `maths` as its globals and `wrap` (say a JIT) applied."""
-    scope = {"__name__": __name__, "Any": Any, **maths}
-    functions = {name: activation.function for name, activation in ACTIVATIONS.items()}
-    for function in set(functions.values()):
-        scope[function.__name__] = wrap(FunctionType(function.__code__, scope))
-    return {name: scope[function.__name__] for name, function in functions.items()}
+@compile_time_constant
+def is_traced(name: str) -> bool:
+    return bool(_TRACED.fullmatch(name))
+
+
+@cache
+def _compile(text: str) -> Callable[..., Any]:
+    if not is_traced(text):
+        raise ValueError(f"activation is {text!r}; expected a name or a hybrid.Activation")
+    inputs, body = text.split(": ")
+    name = f"traced_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    lines = [f"def {name}({inputs}):\n", *(f"    {line}\n" for line in body.split("; "))]
+    file, scope = f"<{name}>", dict(_TORCH_MATHS)
+    linecache.cache[file] = (len(text), None, lines, file)  # Triton reads a function's source
+    exec(compile("".join(lines), file, "exec"), scope)
+    return scope[name]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .activations import ACTIVATIONS, Activation
+from .activations import ACTIVATIONS, Activation, is_traced
 from .subclasses import check_subclass
 
 
@@ -52,9 +52,9 @@ def check_count(name: str, value: Any, minimum: int) -> None:
 
 
 def check_activation(name: Any, gate_interleave: Any) -> Activation:
-    if not (name is None or isinstance(name, str)) or name not in ACTIVATIONS:
+    if not (name is None or (isinstance(name, str) and (name in ACTIVATIONS or is_traced(name)))):
         known = ", ".join(map(repr, ACTIVATIONS))
-        raise ValueError(f"activation is {name!r}; expected one of {known}")
+        raise ValueError(f"activation is {name!r}; expected one of {known}, or a hybrid.Activation")
     activation = ACTIVATIONS[name]
     if gate_interleave is not None:
         check_count("gate_interleave", gate_interleave, 1)

@@ -16,6 +16,7 @@ from hybrid._core.formats import FORMATS, check_format, check_pair
 from hybrid._core.operands import FLOATS, Operands
 from hybrid._core.settings import forced_backend
 from hybrid._plan.call import plain_product
+from hybrid.activation import Activation, activation_name
 from hybrid.config import GemmConfig
 from hybrid.quantized import QuantizedTensor, assemble, history_of, raw_parts
 
@@ -97,7 +98,7 @@ def gemm(
 def gemm_act(
     a: Tensor | QuantizedTensor,
     b: Tensor | QuantizedTensor,
-    activation: str | None,
+    activation: str | Activation | None,
     *,
     c: Tensor | None = None,
     bias: Tensor | None = None,
@@ -127,7 +128,7 @@ def gemm_act(
     unrounded fp32 preact. Arguments that are not listed here are as in `gemm`.
 
     Args:
-        activation: a name. A gated one, such as "swiglu", halves the width.
+        activation: a name or an `Activation`. A gated one, such as "swiglu", halves the width.
         row_scale: one factor for each output row.
         gate_interleave: where gate and up lie in preact's columns, gate first. None is two halves,
             1 is alternating, and 32 is blocks of 32.
@@ -140,7 +141,7 @@ def gemm_act(
         raise TypeError(f"store_preact is {store_preact!r}; expected a bool")
     grouping, extents = _grouping(cu_seqlens_m, None, masked_m)
     common = (grouping, forced_backend(backend), sm_count, config, out_dtype)
-    fusion = (activation, gate_interleave, quantize_to)
+    fusion = (activation_name(activation), gate_interleave, quantize_to)
     done = _run(
         GemmOptions("gemm_act", *common, *fusion, store_preact, expected_m=expected_m),
         a,
@@ -165,7 +166,7 @@ def gemm_dact(
     a: Tensor | QuantizedTensor,
     b: Tensor | QuantizedTensor,
     preact: Tensor,
-    activation: str | None,
+    activation: str | Activation | None,
     *,
     alpha: float | Tensor = 1.0,
     beta: float | Tensor = 1.0,
@@ -200,7 +201,7 @@ def gemm_dact(
     """
     grouping, extents = _grouping(cu_seqlens_m, None, masked_m)
     common = (grouping, forced_backend(backend), sm_count, config, out_dtype)
-    fusion = (activation, gate_interleave, quantize_to)
+    fusion = (activation_name(activation), gate_interleave, quantize_to)
     done = _run(
         GemmOptions("gemm_dact", *common, *fusion, expected_m=expected_m),
         a,

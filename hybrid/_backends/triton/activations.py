@@ -2,20 +2,29 @@
 
 import math
 from functools import lru_cache
+from typing import Any
 
 import torch
 import triton
 from triton import cdiv
 
-from hybrid._core.activations import Activation, bind
+from hybrid._core import activations
+from hybrid._core.activations import Activation
 from hybrid.triton_kernels.activation import MATHS, activation_kernel
 from hybrid.triton_kernels.launch import VECTOR_BYTES, Launcher, multiple
 from hybrid.triton_kernels.layout import matrix_layout
 
 from .layouts import Matrices
 
-ACTIVATIONS = bind(MATHS, triton.jit)  # by name, as kernels take them for a constexpr argument
 _PLANS = 1024
+
+
+class _Jitted(dict[str | None, Any]):
+    def __missing__(self, name: str | None) -> Any:
+        return self.setdefault(name, activations.ACTIVATIONS[name].bound(MATHS, triton.jit))
+
+
+ACTIVATIONS = _Jitted()  # by name, as kernels take them for a constexpr argument
 
 
 def _flatten(x: torch.Tensor) -> torch.Tensor:

@@ -92,6 +92,11 @@ def _maximum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def running_maximum(x: tl.tensor) -> tl.tensor:
+    return tl.associative_scan(x, 0, _maximum)
+
+
+@triton.jit
 def _load_clamped(
     values: tl.tensor, stride: tl.tensor, index: tl.tensor, mask: tl.tensor, limit: tl.tensor
 ) -> tl.tensor:
@@ -108,7 +113,7 @@ def _extent(extents: tl.tensor, groups: Groups, index: tl.tensor, mask: tl.tenso
 def _starts(extents: tl.tensor, groups: Groups, group: tl.tensor, floor: tl.tensor) -> tl.tensor:
     """The running maximum of the offsets, which keeps ranges apart whatever the offsets hold."""
     offsets = _extent(extents, groups, group, group < groups.total)
-    return tl.maximum(tl.associative_scan(offsets, 0, _maximum), floor)
+    return tl.maximum(running_maximum(offsets), floor)
 
 
 @triton.jit

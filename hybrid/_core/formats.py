@@ -89,6 +89,7 @@ _PUBLIC = (
 NAMES = tuple(format.name for format in _PUBLIC)
 # Only FlashInfer's masked GEMM has the last one.
 FORMATS = {format.name: format for format in (*_PUBLIC, Format("mxfp4_16", E2M1, E8M0, 1, 16))}
+TOKEN_BLOCK = 128  # in the operands of a weight gradient, each group starts on a multiple of this
 
 
 def swizzled_shape(scales: tuple[int, ...], groups: int = 1) -> tuple[int, ...]:

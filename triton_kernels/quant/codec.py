@@ -125,6 +125,20 @@ def encode_fp8(x: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def encode_fp8_words(four: tl.tuple, ELEMENT: tl.constexpr) -> tl.tensor:
+    """As `encode_fp8`, but four tensors give one of uint32, with the first in the lowest byte."""
+    if not INTERPRETED and cuda_capability_geq(8, 9):
+        words = tl.inline_asm_elementwise(
+            _convert_four(ELEMENT), "=r,r,r,r,r", four, tl.uint32, is_pure=True, pack=1
+        )
+    else:
+        words = tl.zeros(four[0].shape, tl.uint32)
+        for i in tl.static_range(4):
+            words |= encode_fp8(four[i], ELEMENT).to(tl.uint32) << 8 * i
+    return words
+
+
+@triton.jit
 def _unzip(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The even and the odd columns of a matrix."""
     return tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))

@@ -13,17 +13,17 @@ _NAN = tl.constexpr(0x7FC00000)  # fp32 bits
 
 
 @triton.jit
-def _larger(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+def larger(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
 def largest_magnitude(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """max |x| along an axis, which is kept. NaN propagates."""
-    if INTERPRETED:  # its `reduce` calls `_larger` in Python for each element
+    if INTERPRETED:  # its `reduce` calls `larger` in Python for each element
         amax = from_bits(tl.max(to_bits(tl.abs(x)), AXIS, keep_dims=True))
     else:
-        amax = tl.reduce(tl.abs(x), AXIS, _larger, keep_dims=True)
+        amax = tl.reduce(tl.abs(x), AXIS, larger, keep_dims=True)
     return amax
 
 
@@ -39,7 +39,7 @@ def finite_or_nan(x: tl.tensor, amax: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _fma(x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
+def fma(x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
     if INTERPRETED:  # its `fma` is not fused
         result = (x.to(tl.float64) * y.to(tl.float64) + z.to(tl.float64)).to(tl.float32)
     else:
@@ -61,7 +61,7 @@ def divide(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
     minus_x = x * (lift * -1.0)
     minus_inverse = tl.div_rn(tl.full(divisor.shape, -1.0, tl.float32), divisor)
     quotient = minus_x * minus_inverse
-    return _fma(_fma(quotient, divisor, minus_x), minus_inverse, quotient)
+    return fma(fma(quotient, divisor, minus_x), minus_inverse, quotient)
 
 
 @triton.jit

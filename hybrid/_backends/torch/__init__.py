@@ -6,6 +6,7 @@ from .activations import activation, dactivation
 from .gemm import candidates, decline, plan, unavailable
 from .quantization import dequantize, quantize, swizzle
 from .routing import bias_dots, combine, cu_seqlens, group_sums, route, sort_weights, unsort
+from .transposing import quantize_transposed, token_blocks
 
 copy = Tensor.copy_
 
@@ -22,9 +23,11 @@ __all__ = [
     "group_sums",
     "plan",
     "quantize",
+    "quantize_transposed",
     "route",
     "sort_weights",
     "swizzle",
+    "token_blocks",
     "unavailable",
     "unsort",
 ]

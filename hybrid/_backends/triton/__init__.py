@@ -6,6 +6,7 @@ from .heuristic import candidates
 from .quantization import dequantize, quantize, swizzle
 from .routing import bias_dots, combine, cu_seqlens, group_sums, route, sort_weights, unsort
 from .strided_copy import copy
+from .transposing import quantize_transposed, token_blocks
 
 __all__ = [
     "activation",
@@ -20,9 +21,11 @@ __all__ = [
     "group_sums",
     "plan",
     "quantize",
+    "quantize_transposed",
     "route",
     "sort_weights",
     "swizzle",
+    "token_blocks",
     "unavailable",
     "unsort",
 ]

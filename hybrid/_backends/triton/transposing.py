@@ -1,0 +1,108 @@
+"""The quantizers of FP8 training, on the current device. The token count is a run-time argument."""
+
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from hybrid._core.activations import Activation
+from hybrid._core.formats import Format
+from hybrid._core.memory import empty_matrix, empty_vector
+from hybrid.triton_kernels.launch import Launcher, multiple
+from hybrid.triton_kernels.quant import transposing as kernels
+from hybrid.triton_kernels.quant.transposing import SPANS, TOKENS, Parts
+
+from .activations import ACTIVATIONS
+from .layouts import Matrices
+from .quantization import _PLANS, _blocks
+
+WIDTH = 128  # the columns of a program
+WARPS = [8, 4, 16, 0, 128]
+
+
+@cache
+def _plan_blocks(device: int, dtype: torch.dtype) -> Launcher:
+    return Launcher(kernels.token_blocks_kernel, None)
+
+
+def token_blocks(cu_seqlens: Tensor, rows: int, count: int) -> tuple[Tensor, Tensor]:
+    groups = len(cu_seqlens) - 1
+    offsets = empty_vector(cu_seqlens, groups + 1, torch.int32)
+    spans = empty_matrix(cu_seqlens, count, 2, torch.int32)
+    launch = _plan_blocks(cu_seqlens.get_device(), cu_seqlens.dtype)
+    programs = max(cdiv(count, SPANS.value), 1)
+    launch(programs, cu_seqlens, offsets, spans, groups, cu_seqlens.stride(0), rows, count)
+    return offsets, spans
+
+
+@lru_cache(_PLANS)
+def _plan_transposing(
+    device: int, x: Matrices, format: Format, by_rows: bool, *absent: bool
+) -> tuple[Launcher, int]:
+    width = WIDTH if by_rows else WIDTH // (8 // WARPS[1])
+    launcher = Launcher(
+        kernels.transposing_kernel,
+        None,
+        x.layout(),
+        _blocks(format),
+        width,
+        aligned={"data", "x"} if x.aligned else {"data"},
+        num_warps=WARPS[0] if by_rows else WARPS[1],
+        launch_pdl=True,
+    )
+    return launcher, cdiv(x.shape[1], width)
+
+
+def quantize_transposed(
+    x: Tensor, format: Format, index: Tensor | None, spans: Tensor | None, by_rows: Any, out: Any
+) -> None:
+    any_rows = Matrices.of(x)._replace(shape=(0, x.shape[1]))
+    absent = (index is None, spans is None)
+    launch, across = _plan_transposing(x.get_device(), any_rows, format, bool(by_rows), *absent)
+    count, by_rows = out[0].shape[1] // TOKENS.value, by_rows and Parts(*by_rows[:2])
+    rows = (x if index is None else index).shape[0]
+    launch(count * across, x, index, spans, by_rows, Parts(*out[:2]), rows, count)
+
+
+@lru_cache(_PLANS)
+def _plan_dactivation(
+    device: int, width: int, activation: Activation, format: Format, *kinds: Any
+) -> Launcher:
+    return Launcher(
+        kernels.dactivation_kernel,
+        None,
+        multiple(width, 8),
+        _blocks(format),
+        ACTIVATIONS[activation.name],
+        1 + activation.gated,
+        WARPS[3],
+        WIDTH,
+        aligned={"data", "grad", "preact"},
+        num_warps=WARPS[2],
+        maxnreg=WARPS[4],
+        launch_pdl=True,
+    )
+
+
+def quantize_dactivation(
+    grad: Tensor,
+    preact: Tensor,
+    row_scale: Tensor | None,
+    activation: Activation,
+    format: Format,
+    spans: Tensor | None,
+    outputs: tuple[Any, Any, Any],
+    row_sums: Tensor | None,
+) -> None:
+    """See `dactivation_kernel`. All tensors are contiguous and aligned.
+
+    Args:
+        outputs: the gradient of `preact` by rows and transposed, and the activation transposed.
+    """
+    (rows, width), count = grad.shape, outputs[1][0].shape[1] // TOKENS.value
+    kinds = (grad.dtype, preact.dtype, row_scale is not None and row_scale.dtype, spans is None)
+    launch = _plan_dactivation(grad.get_device(), width, activation, format, *kinds)
+    parts = [Parts(*each[:2]) for each in outputs]
+    launch(count * (width // WIDTH), grad, preact, row_scale, spans, *parts, row_sums, rows, count)

@@ -1,9 +1,10 @@
 """Compiles a kernel together with the host code that encodes its descriptors and launches it."""
 
+from array import array
 from inspect import Parameter, Signature
+from itertools import count
 from typing import Any, TypeAlias
 
-import tvm_ffi
 from cutlass import Float32, GridConstant, Int32, Int64, cute
 from cutlass.experimental.cuda import TensorMap
 
@@ -23,9 +24,30 @@ def _padded(fixed: Fixed) -> Fixed:
     return fixed._replace(strides=Operands(*(each or Strides() for each in fixed.strides)))
 
 
-def convert(fixed: Fixed) -> Any:
-    """The `fixed` argument of a compiled function. It suits a variant with or without alpha."""
-    return tvm_ffi.convert(_cast(_padded(fixed), int, int))
+class _Address(int):
+    words: "array[int]"  # which it keeps alive
+
+
+def convert(fixed: Fixed) -> int:
+    """The `fixed` argument of a compiled function. It suits a variant with or without alpha.
+
+    It is the address of 64-bit words. As a tuple, each would bring its own checks to be compiled.
+    """
+    words = array("q")
+    _cast(_padded(fixed), words.append, words.append)
+    address = _Address(words.buffer_info()[0])
+    address.words = words
+    return address
+
+
+def load_fixed(address: Any) -> Fixed:
+    """The inverse of `convert`, in compiled host code."""
+    pointer, indices = cute.make_ptr(Int64, address, assumed_align=8), count()
+
+    def load(_: int) -> Any:
+        return cute.make_tensor(pointer + next(indices), cute.make_layout(1))[0]
+
+    return _cast(_padded(Fixed(0, 0, Operands())), load, load)
 
 
 def _cast(values: Any, narrow: Any = Int32, wide: Any = Int64) -> Any:
@@ -39,7 +61,7 @@ def _cast(values: Any, narrow: Any = Int32, wide: Any = Int64) -> Any:
 
 
 def compile_kernel(variant: Variant, arch: str, options: str = "") -> Any:
-    """Returns ``f(*addresses, alpha, beta, m, k, source_rows, fixed, stream)``.
+    """Returns, to be exported, ``f(*addresses, alpha, beta, m, k, source_rows, fixed, stream)``.
 
     There is an address for each of ``variant.operands.present()``. m and k must be positive, and
     `source_rows` is ignored without a_idx. `fixed` comes from `convert`, and the rest are plain
@@ -77,7 +99,8 @@ def compile_kernel(variant: Variant, arch: str, options: str = "") -> Any:
         run(params, a, b, out, c, postact, up, sa, sb)
 
     def launch(*arguments: Any) -> None:
-        *addresses, alpha, beta, m, k, source_rows, fixed, stream = arguments
+        *addresses, alpha, beta, m, k, source_rows, fixed_address, stream = arguments
+        fixed = load_fixed(fixed_address)
         operands = Operands(**dict(zip(names, addresses, strict=True)))
         params = derive(variant, operands, alpha, beta, m, k, source_rows, fixed)
         maps = [
@@ -104,8 +127,7 @@ def compile_kernel(variant: Variant, arch: str, options: str = "") -> Any:
     symbols = {
         **{f"{name}_address": Int64(0) for name in names},
         **{name: Float32(0) for name in ("alpha", "beta")},
-        **{name: Int64(0) for name in ("m", "k", "source_rows")},
-        "fixed": _cast(_padded(Fixed(0, 0, Operands())), Int64),
+        **{name: Int64(0) for name in ("m", "k", "source_rows", "fixed")},
         "stream": cute.runtime.make_fake_stream(),
     }
     parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in symbols]
@@ -114,4 +136,5 @@ def compile_kernel(variant: Variant, arch: str, options: str = "") -> Any:
         cute.jit(preprocess=False)(launch),
         *symbols.values(),
         options=f"--enable-tvm-ffi --gpu-arch {arch} {options}",
+        no_jit_engine=True,  # on a GPU host, the DSL would otherwise compile the host code thrice
     )

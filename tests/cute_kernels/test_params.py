@@ -99,14 +99,14 @@ def test_the_compiled_arithmetic_agrees_with_python(mode):
 
     @cutlass.cute.jit(preprocess=False)
     def traced(m, k, fixed, results):
-        params = derive(variant, ADDRESSES, None, None, m, k, 0, fixed)
+        params = derive(variant, ADDRESSES, None, None, m, k, 0, launch.load_fixed(fixed))
         for i, value in enumerate(numbers(launch._cast(params))):
             results[i] = wide(value)
 
     blank = Fixed(1, 1, Operands())
     results = torch.zeros(len(numbers(derived(variant, 1, 1, blank))), dtype=torch.int64)
     view = cutlass.cute.runtime.from_dlpack(results, enable_tvm_ffi=True)
-    symbols = wide(0), wide(0), launch._cast(launch._padded(blank), wide), view
+    symbols = wide(0), wide(0), wide(0), view
     compiled = cutlass.cute.compile(traced, *symbols, options="--enable-tvm-ffi --gpu-arch sm_90a")
     rng = random.Random(0)
     for _ in range(500):

@@ -31,6 +31,7 @@ class GemmOptions(NamedTuple):
     a_format: str | None = None
     b_format: str | None = None
     expected_m: int | None = None
+    batch_invariant: bool = False
 
     @property
     def quantized_result(self) -> str:
@@ -148,6 +149,19 @@ def _check_options(options: GemmOptions, x: Operands) -> None:
             raise ValueError("expected_m is given alone; expected it with masked_m or cu_seqlens_m")
     if options.config is not None and not isinstance(options.config, GemmConfig):
         raise TypeError(f"config is {options.config!r}; expected a hybrid.GemmConfig")
+    if options.batch_invariant:
+        check_batch_invariant("quantize_to", options.quantize_to)
+        if options.config and (split_k := options.config.split_k) not in (None, 1):
+            raise ValueError(f"config.split_k is {split_k}; expected 1, as batch invariance is on")
+
+
+def check_batch_invariant(argument: str, format: str | None) -> None:
+    """That quantizing activations to this format, if any, keeps their rows independent."""
+    if format is not None and FORMATS[format].spans_rows:
+        raise ValueError(
+            f"{argument} is {format!r}, whose scales depend on several rows; expected a format "
+            "that scales each row on its own, since batch invariance is on"
+        )
 
 
 def value_shape(elements: Tensor, format: str | None, k_dim: int) -> Shape:

@@ -58,6 +58,7 @@ def make_problem(options: GemmOptions, operands: Operands, device: Device) -> Pr
         result_dtype=result_dtype(options, operands),
         swizzled_scales=swizzled,
         expected_m=options.expected_m,
+        batch_invariant=options.batch_invariant,
     )
 
 

@@ -103,6 +103,7 @@ class Problem:
             gather. There is none for a `c` that a beta of 0 leaves unread.
         sm_count: the caller's, or the device's.
         expected_m: a hint of each group's live rows, for estimates of time and nothing else.
+        batch_invariant: no choice that changes the bits of a row may depend on M.
         zero_padding: the results whose rows outside every group the backend must zero.
         quantize_to: the format of `quantized_result`. amax is taken before quantization.
         result_dtype: that of a result before it is quantized.
@@ -129,6 +130,7 @@ class Problem:
     result_dtype: torch.dtype = torch.bfloat16
     swizzled_scales: bool = False
     expected_m: int | None = None
+    batch_invariant: bool = False
 
     @property
     def has_halves(self) -> bool:
@@ -144,7 +146,7 @@ class Problem:
         if self.b_format:
             return False
         dtype = (self.layouts.out or self.layouts.postact).dtype
-        small = self.m * self.n < self.sm_count * 128 * 128
+        small = self.batch_invariant or self.m * self.n < self.sm_count * 128 * 128
         return self.k > (4096 if small and dtype is torch.float32 else _LONG_K.get(dtype, self.k))
 
     @property

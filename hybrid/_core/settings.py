@@ -1,4 +1,4 @@
-"""Settings that reach an op from outside its arguments: `use_backend` and the environment."""
+"""Settings that reach an op from outside its arguments: context managers and the environment."""
 
 import os
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from .architectures import CUTE_BACKENDS
 BACKENDS = (*CUTE_BACKENDS, "triton", "torch")  # best first
 
 _scoped: ContextVar[str | None] = ContextVar("hybrid_backend", default=None)
+_invariant: ContextVar[bool | None] = ContextVar("hybrid_batch_invariant", default=None)
 # The dict behind os.environ. Every call reads it, and os.environ.get takes a microsecond to miss.
 _environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 
@@ -36,6 +37,18 @@ class _Ambient(ModuleType):
     def environment(self) -> str | None:
         value = _environment.get(b"HYBRID_BACKEND")
         return _known("HYBRID_BACKEND", value.decode()) if value else None
+
+    @property
+    def scoped_invariance(self) -> bool | None:
+        return _invariant.get()
+
+    @scoped_invariance.setter
+    def scoped_invariance(self, enabled: bool | None) -> None:
+        _invariant.set(enabled)
+
+    @property
+    def environment_invariance(self) -> bool:
+        return _environment.get(b"HYBRID_BATCH_INVARIANT", b"0") not in (b"0", b"")
 
 
 _ambient = _Ambient(f"{__name__}._ambient")
@@ -66,6 +79,29 @@ def use_backend(backend: str | None) -> Iterator[None]:
         yield
     finally:
         _ambient.scoped = previous
+
+
+def is_batch_invariant() -> bool:
+    scoped = _ambient.scoped_invariance
+    return _ambient.environment_invariance if scoped is None else scoped
+
+
+@contextmanager
+def batch_invariant(enabled: bool = True) -> Iterator[None]:
+    """Makes the bits of a row's forward result independent of the other rows and of their number.
+
+    It holds for the ops that this thread or task calls in the block. False lifts an enclosing
+    block, or HYBRID_BATCH_INVARIANT. Quantizing activations to a format whose scales span rows
+    raises `ValueError`.
+    """
+    if not isinstance(enabled, bool):
+        raise TypeError(f"enabled is {enabled!r}; expected a bool")
+    previous = _ambient.scoped_invariance
+    _ambient.scoped_invariance = enabled
+    try:
+        yield
+    finally:
+        _ambient.scoped_invariance = previous
 
 
 def allow_tf32() -> bool:

@@ -10,7 +10,7 @@ from hybrid._core.call import GemmOptions
 from hybrid._core.checks import check_count, check_shape, check_tensor
 from hybrid._core.formats import FORMATS, Format, check_blocks, swizzled_shape
 from hybrid._core.operands import FLOATS, SIGNALS, Operands
-from hybrid._core.settings import forced_backend
+from hybrid._core.settings import forced_backend, is_batch_invariant
 from hybrid.config import GemmConfig
 
 _FORMATS = {  # by ab_dtype, sf_dtype and sf_vec_size
@@ -90,7 +90,8 @@ def grouped_gemm_nt_masked(
         a_scales=a_scales,
         b_scales=b_scales,
     )
-    run_gemm(GemmOptions(*how, a_format=format, b_format=format, expected_m=expected_m), operands)
+    options = GemmOptions(*how, a_format=format, b_format=format, expected_m=expected_m)
+    run_gemm(options._replace(batch_invariant=is_batch_invariant()), operands)
     return out
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from hybrid._core.activations import Activation
+from hybrid._core.settings import is_batch_invariant
 
 
 def _split(x: Tensor, gate_interleave: int | None) -> tuple[Tensor, Tensor]:
@@ -43,7 +44,12 @@ def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def activation(x: Tensor, activation: Activation, gate_interleave: int | None) -> Tensor:
-    return _rounded(forward(x.float(), activation, gate_interleave), x.dtype)
+    values = x.float()
+    if x.ndim == 1 or x.numel() == 0 or not is_batch_invariant():
+        return _rounded(forward(values, activation, gate_interleave), x.dtype)
+    # A vectorised loop rounds its remainder differently, so each row gets a loop of its own.
+    rows = [forward(row.contiguous(), activation, gate_interleave) for row in values.flatten(0, -2)]
+    return torch.stack(rows).unflatten(0, x.shape[:-1]).to(x.dtype)
 
 
 def dactivation(

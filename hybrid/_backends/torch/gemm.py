@@ -54,7 +54,13 @@ def _run(problem: Problem, operands: Operands) -> None:
         for group, (rows, ks) in enumerate(_ranges(problem, operands.extents)):
             if problem.n and len(range(problem.m)[rows]):
                 x = _of_group(problem, operands, group)
-                _epilogue(problem, x, rows, _product(problem, x, rows, ks))
+                a, b = _a_values(problem, x, rows, ks), _b_values(problem, x)[ks].float()
+                if not problem.batch_invariant or problem.symmetric:
+                    _epilogue(problem, x, rows, (a @ b) * x.alpha)
+                    continue
+                # BLAS and vectorised loops treat a row by its position and its alignment.
+                for i, row in enumerate(range(problem.m)[rows]):
+                    _epilogue(problem, x, slice(row, row + 1), (a[i].clone()[None] @ b) * x.alpha)
         if operands.signals is not None:
             operands.signals.view(torch.int32).add_(problem.sm_count)
 
@@ -89,24 +95,24 @@ def _values(data: Tensor, scales: Tensor, global_scale: Any, format: Format) -> 
     return out
 
 
-def _product(problem: Problem, x: Operands, rows: slice, ks: slice) -> Tensor:
+def _a_values(problem: Problem, x: Operands, rows: slice, ks: slice) -> Tensor:
+    a = _values(x.a, x.a_scales, x.a_global, problem.a_format) if problem.a_format else x.a
+    if x.a_idx is None:
+        return a[rows, ks].float()
+    if problem.grouping is Grouping.VARLEN_M:
+        return gather(a, x.a_idx[rows])
+    return gather(a.T, x.a_idx[ks]).T
+
+
+def _b_values(problem: Problem, x: Operands) -> Tensor:
     if x.b_up is not None:
         gate = x._replace(b_up=None)
-        twins = (name for name in Operands._fields if name.endswith("_up") and name != "b_up")
-        up = gate._replace(b=x.b_up, **{name[:-3]: getattr(x, name) for name in twins})
-        return torch.cat([_product(problem, half, rows, ks) for half in (gate, up)], 1)
-    a, b = x.a, x.b
-    if problem.a_format:
-        a = _values(a, x.a_scales, x.a_global, problem.a_format)
+        others = (name for name in Operands._fields if name.endswith("_up") and name != "b_up")
+        up = gate._replace(b=x.b_up, **{name[:-3]: getattr(x, name) for name in others})
+        return torch.cat([_b_values(problem, half).T for half in (gate, up)]).T
     if problem.b_format:
-        b = _values(b.T, x.b_scales.T, x.b_global, problem.b_format).T
-    if x.a_idx is None:
-        a = a[rows, ks]
-    elif problem.grouping is Grouping.VARLEN_M:
-        a = gather(a, x.a_idx[rows])
-    else:
-        a = gather(a.T, x.a_idx[ks]).T
-    return (a.float() @ b[ks].float()) * x.alpha
+        return _values(x.b.T, x.b_scales.T, x.b_global, problem.b_format).T
+    return x.b
 
 
 def _scaled_c(x: Operands, rows: slice) -> Tensor:

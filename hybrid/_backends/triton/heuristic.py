@@ -35,6 +35,7 @@ _FP8_TILES = ((128, 128, 128), (64, 128, 128), (32, 128, 128), (16, 128, 128))
 _LEAN_MIXED_INPUT_TILES = ((64, 64, 64), (16, 64, 64))
 _BLOCK_SCALED_TILES = ((128, 128, 128),)
 _SPLITS = (1, 2, 4, 8, 16, 32)
+_INVARIANT_ROWS = 64  # of a tile: a compromise between few rows and many
 _MIN_SLICE = 512  # of K
 _BAND = 2048  # rows or columns in one band of the raster
 _RESERVED_BYTES = 4 << 10  # of shared memory, for indices and barriers
@@ -71,10 +72,11 @@ def _vectorised(matrix: Matrix, ragged_rows: bool, ragged_cols: bool) -> bool:
 
 
 def _is_lean(problem: Problem) -> bool:
-    ragged_k = problem.grouping is Grouping.VARLEN_K
+    """A column-major a is vectorised only at some M, which batch invariance must not see."""
+    a, ragged_k = problem.layouts.a, problem.grouping is Grouping.VARLEN_K
     return not (
-        problem.layouts.a.dtype.itemsize <= 2
-        and _vectorised(problem.layouts.a, problem.grouping.ragged_rows, ragged_k)
+        a.dtype.itemsize <= 2
+        and (problem.batch_invariant or _vectorised(a, problem.grouping.ragged_rows, ragged_k))
         and _vectorised(problem.layouts.b, ragged_k, False)
     )
 
@@ -258,6 +260,9 @@ def candidate_tiles(problem: Problem, device: Device, wanted: GemmConfig) -> lis
 
 
 def _ranked(problem: Problem, device: Device, wanted: GemmConfig) -> list[tuple[TileShape, int]]:
+    if problem.batch_invariant:  # a tile decides the MMA and its order of K, so one serves every M
+        tiles = candidate_tiles(problem, device, wanted)
+        return [(min(tiles, key=lambda tile: abs(tile.m - _INVARIANT_ROWS)), 1)]
     most = 1 if problem.grouping.ragged_rows else max(_k_per_group(problem) // _MIN_SLICE, 1)
     splits = [wanted.split_k] if wanted.split_k else [s for s in _SPLITS if s <= most]
     return sorted(

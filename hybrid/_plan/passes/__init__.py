@@ -74,6 +74,8 @@ def _declined_by(cute: str | None, request: Request, problem: Problem) -> dict[s
 
 def _rows_per_matrix(problem: Problem) -> float:
     """Ragged lengths are on the device, so this is a guess."""
+    if problem.batch_invariant:  # the path of a single row then serves any number
+        return 1
     rows: float = problem.likely.m
     if problem.grouping is Grouping.VARLEN_M:
         return rows / max(min(problem.groups, rows), 1)

@@ -53,6 +53,8 @@ def _allocate(like: Tensor, matrix: Matrix, count: int) -> Tensor:
 
 
 def _may_copy(problem: Problem, name: str) -> bool:
+    if name == "a" and problem.batch_invariant:  # a single row is addressable at any pitch
+        return True
     if name in INPUTS:
         return not {"a": problem.a_format, "b": problem.b_format}.get(name.removesuffix("_up"))
     if problem.layouts.signals or (problem.quantize_to and name == problem.quantized_result):
@@ -75,7 +77,7 @@ def temporaries(problem: Problem) -> dict[str, Matrix]:
     batch = problem.groups if problem.grouping in (Grouping.BATCH, Grouping.MASKED) else 1
     elements = {name: _count(problem, x) * x.rows * x.cols for name, x in found.items()}
     pays = found and _pays(batch * problem.likely.m * problem.n * problem.k, elements)
-    return found if pays else {}
+    return found if pays or problem.batch_invariant else {}
 
 
 def _plan_size(padded: Problem, names: list[str], gemm: Launch, problem: Problem) -> FixedLaunch:

@@ -34,13 +34,16 @@ def unfused(problem: Problem) -> Problem:
 def is_faster(cute: str, request: Request, problem: Problem) -> bool:
     """Whether two launches beat the `cute` kernel's fused one, which has fewer tiles and stages.
 
-    Signals stay with the fused kernel, which raises each as soon as its group is complete.
+    Signals stay with the fused kernel, which raises each as soon as its group is complete. Batch
+    invariance takes two launches at every size, since they round twice and the fused kernel once.
     """
     if problem.quantize_to is None or problem.layouts.signals:
         return False
     plain, backend = unfused(problem), _backends.adapter(cute)
     if declined_by(cute, request, plain):
         return False
+    if problem.batch_invariant:
+        return True
     fused, gemm = (
         backend.nanoseconds(each, next(backend.candidates(each, request.device, request.wanted)))
         for each in (problem, plain)

@@ -70,6 +70,8 @@ def _split_reason(problem: Problem) -> str | None:
         return "split_k cannot be combined with a fused quantize_to"
     if problem.layouts.b_up or problem.layouts.b_global_up:
         return "split_k cannot be combined with a pair of weights"
+    if problem.batch_invariant:
+        return "split_k cannot be combined with batch invariance"
     if problem.n % 4:
         return "split_k needs N to be a multiple of 4"
     return None

@@ -162,8 +162,19 @@ def variant(problem: Problem, config: GemmConfig) -> Variant:
 def _options(
     problem: Problem, wanted: GemmConfig
 ) -> tuple[list[tuple[GemmConfig, Variant]], str | None]:
-    needed, splittable = _untiled(swap.oriented(problem, wanted)), not problem.layouts.signals
-    return _candidates(needed, wanted, splittable, min(problem.sm_count, 4))
+    needed = _untiled(swap.oriented(problem, wanted))
+    splittable = not (problem.layouts.signals or problem.batch_invariant)
+    found, reason = _candidates(needed, wanted, splittable, min(problem.sm_count, 4))
+    if problem.batch_invariant:
+        found = [each for each in found if _sums_in_order(each[1])]
+        reason = None if found else reason or "that tile sums K in an order of its own"
+    return found, reason
+
+
+def _sums_in_order(tile: Variant) -> bool:
+    """Whether it gives the bits of the other tiles, whose WGMMAs all take K in the same steps."""
+    levels_agree = resources.sums_in_two_levels(tile) == tile.long_sum
+    return levels_agree and not resources.uses_warp_mma(tile)
 
 
 def no_config_reason(problem: Problem, wanted: GemmConfig) -> str | None:

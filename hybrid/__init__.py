@@ -11,7 +11,7 @@ since saved objects name them.
 from . import integrations, ops
 from ._autograd.checkpoint import checkpoint_ops
 from ._autograd.explain import explain
-from ._core.settings import use_backend
+from ._core.settings import batch_invariant, use_backend
 from ._plan.autotune import autotune
 from .activation import Activation
 from .config import GemmConfig
@@ -24,6 +24,7 @@ __all__ = [
     "GemmConfig",
     "QuantizedTensor",
     "autotune",
+    "batch_invariant",
     "checkpoint_ops",
     "explain",
     "integrations",

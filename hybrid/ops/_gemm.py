@@ -14,7 +14,7 @@ from hybrid._core.call import GemmOptions
 from hybrid._core.checks import check_tensor
 from hybrid._core.formats import FORMATS, check_format, check_pair
 from hybrid._core.operands import FLOATS, Operands
-from hybrid._core.settings import forced_backend
+from hybrid._core.settings import forced_backend, is_batch_invariant
 from hybrid._plan.call import plain_product
 from hybrid.activation import Activation, activation_name
 from hybrid.config import GemmConfig
@@ -74,6 +74,7 @@ def gemm(
         and type(alpha) is type(beta) is float
         and alpha == 1.0
         and plain_eager((a, b)) is False
+        and not is_batch_invariant()
         and (product := plain_product(a, b, forced_backend(backend))) is not None  # type: ignore[arg-type]
     ):
         return product
@@ -268,6 +269,8 @@ def _grouping(*extents: Tensor | None) -> tuple[str, Tensor | None]:
 def _run(options: GemmOptions, a: Any, b: Any, alpha: Any, beta: Any, **operands: Any) -> Operands:
     """Takes quantized operands apart, and puts a quantized result together."""
     a, b = autocast(a, b)
+    if is_batch_invariant():
+        options = options._replace(batch_invariant=True)
     histories = []
     if isinstance(a, QuantizedTensor):
         if not isinstance(b, QuantizedTensor):

@@ -7,7 +7,7 @@ import torch
 
 from hybrid import GemmConfig, explain, ops
 from hybrid._backends.cute.sm90.heuristic import FP8_DEFAULTS
-from tests.helpers import cumulative, factors, indices, poisoned, randn
+from tests.helpers import Guard, cumulative, factors, indices, poisoned, randn
 from tests.ops.quantized_gemm.cases import check, poison_rows, quantized, values, weights
 
 from .test_configs import FEW_SMS, LENGTHS, M, each, pytestmark, tile  # noqa: F401
@@ -79,3 +79,42 @@ def test_row_scales_and_a_quantized_result():
     gate, up = (values(a) @ values(w).T).chunk(2, -1)
     exact = torch.nn.functional.silu(gate) * up
     assert (values(got) - exact).norm() < 0.04 * exact.norm()  # e4m3's rounding
+
+
+def _weight_gradient(formats, lengths, m=200, n=328):
+    """The blocks after the last group's hold NaN, and so do the elements after it in its own."""
+    k, total = -(-sum(lengths) // 128) * 128 + 128, sum(lengths)
+    a, b = quantized(formats[0], m, k), weights(formats[1], n, k)
+    for x in (a, b):
+        x.data.view(torch.uint8)[:, total:] = 0x7F
+        if x.format == "fp8_1x128":
+            x.scales[:, -1] = torch.nan
+    return a, b.T, {"cu_seqlens_k": cumulative(lengths), "ran": "cute_sm90", **FEW_SMS}
+
+
+@each([tile(128, 256, (2, 1), False), tile(128, 192, (1, 1), False), tile(64, 128, (1, 1), True)])
+@pytest.mark.sanitize
+@pytest.mark.parametrize("lengths", [[256, 0, 1280, 128], [44, 1, 0, 83, 1300, 127, 129]])
+def test_groups_along_k(config, lengths):
+    a, b, call = _weight_gradient(("fp8_1x128", "fp8_1x128"), lengths)
+    out, config = poisoned(len(lengths), 200, 328), replace(config, tile_k=128, split_k=1)
+    check(ops.gemm, a, b, out=out, config=config, **call)
+
+
+@pairs(BLOCKS, ROWS)
+def test_split_groups_along_k(formats):
+    a, b, call = _weight_gradient(formats, [700, 44], 100, 120)
+    check(ops.gemm, a, b, config=GemmConfig(tile_m=128, tile_n=128, split_k=3), **call)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_adding_in_place_gives_the_bits_of_a_separate_c(grouped):
+    a, b, call = _weight_gradient(("fp8_1x128", "fp8_1x128"), [256, 0, 300])
+    if not grouped:
+        a, b, call = quantized("fp8_1x128", 3, 200, 256), weights("fp8_1x128", 328, 256).T, {}
+    call = {"ran": "cute_sm90"} | call
+    total = randn(3, 200, 328, dtype=torch.float32)
+    expected = check(ops.gemm, a, b, c=total, out=poisoned(3, 200, 328, dtype=total.dtype), **call)
+    guard, _ = Guard(total), call.pop("ran")
+    assert torch.equal(ops.gemm(a, b, c=total, out=total, **call), expected)
+    guard.assert_intact()

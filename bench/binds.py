@@ -1,11 +1,13 @@
 """Ways to turn a function and its inputs into the call that is timed."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
+
+import hybrid
 
 from .case import GPU, Inputs, Run
 
@@ -31,6 +33,24 @@ def training(function: Callable[..., Any], x: Inputs) -> Run:
         return y.detach(), *torch.autograd.grad(y, wanted, grad)
 
     return step
+
+
+def cached_training(function: Callable[..., Any], x: Inputs) -> Run:
+    """As `training`, with all calls as the micro-batches of one optimizer step."""
+    step = training(function, x)
+
+    def steps() -> Iterator[Any]:
+        with hybrid.cache_quantized_weights():
+            while True:
+                yield step()
+
+    return steps().__next__
+
+
+def accumulating(function: Callable[..., Any], x: Inputs) -> Run:
+    """Each call adds to this contender's own copy of c."""
+    total = x["c"].clone()
+    return partial(function, **x | {"c": total, "out": total})
 
 
 class _Replay:

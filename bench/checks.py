@@ -4,14 +4,16 @@ The exact answer is computed in fp32, which is ample for 16-bit results and halv
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hybrid import QuantizedTensor, ops
-from tests import reference
+from tests import recipes, reference
 
+from .binds import training
 from .case import DTYPE, Bind, Inputs, bind_plainly
 
 Check = Callable[..., None]  # takes a result, and optionally a factor that widens the bound
@@ -122,5 +124,15 @@ _LAYERS: dict[str, Any] = {"linear": _plain_linear, "mlp": _plain_mlp, "moe": _p
 def layer(name: str, inputs: Inputs, bind: Bind = bind_plainly) -> Check:
     def expect(dtype: torch.dtype) -> Any:
         return bind(_LAYERS[name], {key: _values(x, dtype) for key, x in inputs.items()})()
+
+    return _against(expect)
+
+
+def recipe(name: str, recipe: str, inputs: Inputs) -> Check:
+    """Quantizing counts as error, and PyTorch's model of the recipe sets the bound."""
+
+    def expect(dtype: torch.dtype) -> Any:
+        model = partial(getattr(recipes, name), recipe=None if dtype is torch.float32 else recipe)
+        return training(model, {key: _values(x, dtype) for key, x in inputs.items()})()
 
     return _against(expect)

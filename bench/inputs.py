@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from hybrid import ops
 
@@ -91,7 +92,7 @@ def _sorted(model: Model) -> tuple[Model, Tensor, Tensor]:
     """(the model at this machine's scale, cu_seqlens, a_idx)."""
     model, ids, _ = _routed(model)
     counts = ids.flatten().bincount(minlength=model.experts)
-    cu_seqlens = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+    cu_seqlens = pad(counts.cumsum(0), (1, 0))
     return model, cu_seqlens.int(), (ids.flatten().argsort(stable=True) // model.top).int()
 
 
@@ -116,6 +117,21 @@ def wgrad(model: Model) -> Inputs:
     (_, experts, _, hidden, inner), cu_seqlens, a_idx = _sorted(model)
     dpreact = _randn(len(a_idx), 2 * inner, scale=(len(a_idx) / experts) ** -0.5)
     return {"a": dpreact.T, "b": _randn(len(a_idx), hidden), "cu_seqlens_k": cu_seqlens}
+
+
+def fp8_wgrad(model: Model) -> Inputs:
+    """The operands as a recipe makes them: each group is padded with zeros to blocks of 128."""
+    x = wgrad(model)
+    lengths = x["cu_seqlens_k"].diff().tolist()
+
+    def operand(rows: Tensor) -> Any:
+        padded = [pad(group, (0, 0, 0, -len(group) % 128)) for group in rows.split(lengths)]
+        return ops.quantize(torch.cat(padded), "fp8_1x128", dim=-2)
+
+    a, b = operand(x["a"].T).T, operand(x["b"])
+    ends = torch.tensor([0, *(n + -n % 128 for n in lengths)], device=DEVICE).cumsum(0)
+    total = torch.randn(len(lengths), a.shape[0], b.shape[1], device=DEVICE)
+    return {"a": a, "b": b, "cu_seqlens_k": ends.int(), "c": total}
 
 
 def moe(model: Model) -> Inputs:

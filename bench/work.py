@@ -30,7 +30,8 @@ def masked_bytes(x: Inputs, result: Any) -> float:
 
 
 def training_flops(x: Inputs, result: Any) -> float:
-    return 18 * x["topk_ids"].numel() * x["w2"][0].numel()
+    rows = x["topk_ids"].numel() if "topk_ids" in x else len(x["x"])
+    return 18 * rows * x["w2"].shape[-2:].numel()
 
 
 def expert_bytes(x: Inputs, result: Any) -> float:

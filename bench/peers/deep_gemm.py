@@ -8,6 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from hybrid import QuantizedTensor
+
 from ..case import DTYPE, Inputs, Peer
 
 Operand = tuple[Tensor, Tensor]  # (values, scales)
@@ -89,6 +91,29 @@ def _live_rows(out: Tensor, x: Inputs) -> Tensor:
     return out.masked_fill(dead[..., None], 0)
 
 
+def _each_group_apart(x: Inputs) -> Inputs:
+    """It takes one contiguous matrix after another, and the lengths on the host too."""
+    lengths = x["cu_seqlens_k"].diff()
+
+    def operand(q: QuantizedTensor) -> Operand:
+        groups = q.data.view(torch.uint8).split(lengths.tolist(), 1)
+        data = torch.cat([group.flatten() for group in groups]).view(q.data.dtype)
+        return data, _column_major(q.scales)
+
+    sizes = {"ks": lengths.tolist(), "lengths": lengths}
+    return {"a": operand(x["a"]), "b": operand(x["b"].T), "c": x["c"]} | sizes
+
+
+def _k_grouped(
+    a: Operand, b: Operand, c: Tensor, out: Tensor, ks: list[int], lengths: Tensor
+) -> Tensor:
+    import deep_gemm
+
+    deep_gemm.k_grouped_fp8_gemm_nt_contiguous(a, b, out, ks, lengths, c)
+    return out
+
+
+K_GROUPED = _peer(_k_grouped, prepare=_each_group_apart)
 DENSE = _peer(_dense, prepare=_operands)
 CONTIGUOUS = _peer(_contiguous, prepare=_pad_groups, restore=_unpad_groups)
 MASKED = _peer(_masked, prepare=_masked_arguments, restore=_live_rows)

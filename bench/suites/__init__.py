@@ -2,6 +2,7 @@
 
 from functools import cache
 
+from .. import binds
 from ..case import Suite
 from ..models import FINE_GRAINED, MODELS, Draw
 from ..peers import pytorch
@@ -53,9 +54,12 @@ def suites(draw: Draw) -> dict[str, Suite]:
         "fp8_block": Suite(1.00, 1.08, drawn.fp8_block(draw)),
         "fp8_rowwise": Suite(1.00, 1.05, drawn.fp8_rowwise(draw)),
         "fp8_grouped": Suite(1.00, 1.05, gemms.fp8_grouped()),
+        "fp8_wgrad": Suite(0.95, 1.05, [gemms.fp8_wgrad(model) for model in MODELS]),
         "mx": Suite(0.80, 0.92, mx),
         "w4a16": Suite(1.00, 1.10, drawn.w4a16(draw)),
         "moe_train": Suite(1.10, 1.20, [layers.training(*model) for model in TRAINED.items()]),
+        "fp8_train": Suite(1.25, 1.50, layers.fp8_training(binds.cached_training)),
+        "fp8_train_uncached": Suite(None, None, layers.fp8_training(binds.training)),
         "moe_decode": Suite(0.70, 0.88, [layers.decode(model) for model in MODELS]),
         "serve_bf16": Suite(1.05, 1.15, layers.serving(qwen)),
         "serve_fp8": Suite(

@@ -7,7 +7,7 @@ from typing import Any
 
 from hybrid import ops
 
-from .. import checks, inputs, work
+from .. import binds, checks, inputs, work
 from ..case import MICROSECONDS, Case, Inputs, Peer
 from ..models import MODELS
 from ..peers import deep_gemm, pytorch, quack
@@ -61,6 +61,11 @@ def gather(model: str) -> Case:
 
 def wgrad(model: str) -> Case:
     return gemm_case(model, ops.gemm, partial(inputs.wgrad, MODELS[model]), *quack.gemm("wgrad"))
+
+
+def fp8_wgrad(model: str) -> Case:
+    make = partial(inputs.fp8_wgrad, MODELS[model])
+    return gemm_case(model, ops.gemm, make, deep_gemm.K_GROUPED, bind=binds.accumulating)
 
 
 def symmetric(*shape: int) -> Case:

@@ -1,6 +1,7 @@
 """Cases of `ops.moe`, in training and in serving."""
 
 import gc
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -9,10 +10,11 @@ import torch
 from hybrid import ops
 
 from .. import binds, checks, inputs, work
-from ..case import GPU, MICROSECONDS, Case, Inputs
+from ..case import GPU, MICROSECONDS, Bind, Case, Inputs, Peer
 from ..models import MODELS, SERVED, Model
 from ..peers import humming, pytorch, sonic_moe, transformers
 
+_LLAMA_MLP = partial(inputs.mlp, 8192, 4096, 14336)
 _TOKENS = (1, 16, 128, 1024, 8192)
 # Microseconds at each of those counts, recorded once on an H100 with cold L2 and CUDA graphs: the
 # best of vLLM's Triton kernel, Humming and OpenAI's triton_kernels. The routing was another draw.
@@ -34,14 +36,14 @@ def _forward(name: str, model: Model) -> Case:
     return Case(name, ops.moe, make, check, work.expert_bytes, ())
 
 
-def _kept_for_backward(x: Inputs) -> float:
+def _kept_for_backward(op: Callable[..., torch.Tensor], x: Inputs) -> float:
     def held() -> int:
         return torch.cuda.memory_stats()["requested_bytes.all.current"]
 
     gc.collect()  # or garbage freed meanwhile would hide what is kept
     before = held()
-    y = ops.moe(**binds.leaves(x))
-    preact = x["topk_ids"].numel() * x["w1"].shape[1] * y.itemsize
+    y = op(**binds.leaves(x))
+    preact = (x["topk_ids"].numel() if "topk_ids" in x else len(y)) * x["w1"].shape[-2] * y.itemsize
     return (held() - before - y.nbytes) / preact
 
 
@@ -52,8 +54,26 @@ def training(name: str, model: Model) -> Case:
         work=work.training_flops,
         peers=(transformers.EXPERTS, *sonic_moe.TRAINING),
         bind=binds.training,
-        kept=_kept_for_backward if GPU else None,
+        kept=partial(_kept_for_backward, ops.moe) if GPU else None,
     )
+
+
+def fp8_training(bind: Bind) -> list[Case]:
+    """Against our own bf16 layer."""
+    layers = [(name, ops.moe, partial(inputs.moe, model)) for name, model in MODELS.items()]
+    return [
+        Case(
+            name,
+            partial(op, recipe="fp8"),
+            make,
+            partial(checks.recipe, op.__name__, "fp8"),
+            work.training_flops,
+            (Peer("hybrid bf16", op, compiles=30, bind=binds.training),),
+            bind=bind,
+            kept=partial(_kept_for_backward, partial(op, recipe="fp8")) if GPU else None,
+        )
+        for name, op, make in [*layers, ("Llama-3-8B MLP", ops.mlp, _LLAMA_MLP)]
+    ]
 
 
 def decode(name: str) -> Case:

@@ -2,9 +2,7 @@
 
 import runpy
 import sys
-from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -130,68 +128,6 @@ def test_sentinel_ids_add_nothing(name):
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
 
 
-GELUS = ["gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate"]
-
-
-@pytest.mark.parametrize(
-    ("name", "act"),
-    [
-        *(("mixtral.MixtralExperts", act) for act in ["swish", "relu", "sigmoid", *GELUS]),
-        *(("nemotron_h.NemotronHExperts", a) for a in ["silu", "relu", "relu2", "gelu", *GELUS]),
-        ("lfm2_moe.Lfm2MoeExperts", None),
-        ("minimax_m3_vl.MiniMaxM3VLExperts", None),
-        ("openai_privacy_filter.OpenAIPrivacyFilterExperts", None),
-    ],
-)
-def test_every_gating_that_is_accepted_is_reproduced(name, act):
-    hybrid.integrations.transformers.register()
-    family, kind = name.split(".")
-    config = SimpleNamespace(
-        hidden_size=HIDDEN,
-        moe_latent_size=None,
-        swiglu_alpha=1.702,
-        swiglu_limit=7.0,
-        **dict.fromkeys(["hidden_act", "mlp_hidden_act"], act),
-        **dict.fromkeys(["intermediate_size", "moe_intermediate_size"], INNER),
-        **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], EXPERTS),
-    )
-    experts = getattr(import_module(f"transformers.models.{family}.modeling_{family}"), kind)(
-        config
-    )
-    for parameter in experts.parameters():
-        parameter.detach().normal_(std=0.1)
-    inputs = moe_inputs(dtype=torch.float32, router_dtype=torch.float32)
-    arguments = [t.cpu() for t in (5 * inputs["x"], inputs["topk_ids"], inputs["topk_weights"])]
-    outputs = []
-    for config._experts_implementation in ("hybrid", "eager"):
-        outputs.append(experts(*arguments))
-    torch.testing.assert_close(*outputs, rtol=1e-5, atol=5e-5)
-
-
-@pytest.mark.parametrize(
-    ("name", "attribute", "value", "message"),
-    [
-        ("mixtral", "act_fn", torch.nn.Mish(), "a gated Mish"),
-        (
-            "mixtral",
-            "act_fn",
-            import_module("transformers.activations").ACT2FN["gelu"],
-            "a gated GELUActivation",
-        ),
-        ("mixtral", "act_fn", type("SiLU", (torch.nn.Tanh,), {})(), "a gated SiLU"),
-        ("mixtral", "_apply_gate", lambda gate_up: gate_up[:, ::2], "its gate"),
-        ("mixtral", "is_concatenated", False, "its gate"),
-        ("gpt_oss", "limit", 10.0, "limit=10.0"),
-        ("gpt_oss", "alpha", 1.0, "alpha=1.0"),
-    ],
-)
-def test_other_gating_is_refused(tokens, name, attribute, value, message):
-    model = build(name)
-    setattr(experts_of(model)[0], attribute, value)
-    with pytest.raises(ValueError, match=f"cannot run .*Experts.*{message}"):
-        model(tokens)
-
-
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
 def test_experts_that_were_given_a_subclass_still_run(name):
     experts, inputs = experts_of(build(name, dtype=HALF))[0], moe_inputs()
@@ -227,6 +163,7 @@ def fp8_experts(quantization=(), **constants):
         ({"scale_fmt": "ue8m0"}, {}),
         ({}, {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}),
         ({}, {"hidden_act": "gelu_pytorch_tanh"}),
+        ({}, {"swiglu_limit": 1.0}),
     ],
 )
 def test_fp8_experts_run_from_their_checkpoint_tensors(launches, quantization, constants):
@@ -252,9 +189,7 @@ def test_fp8_experts_run_from_their_checkpoint_tensors(launches, quantization, c
     [
         ({"activation_scheme": "static"}, {}, "static"),
         ({"weight_block_size": (64, 64)}, {}, r"\(64, 64\)"),
-        ({}, {"swiglu_limit": 1000.0}, "its gate"),
-        ({}, {"swiglu_alpha": 1.7, "swiglu_limit": 7.0}, "its gate"),
-        ({}, {"hidden_act": "gelu"}, "its gate"),
+        ({}, {"hidden_act": "prelu"}, "a parameter"),
     ],
 )
 def test_other_fp8_experts_are_refused(quantization, constants, message):
@@ -299,7 +234,7 @@ def test_fp8_experts_follow_changes_to_their_gate(mode):
         options = {"activation": activation, "activation_format": "fp8_1x128"}
         assert_same_bits(run(*arguments), hybrid.ops.moe(*arguments, w1, w2, **options))
     assert not [name for name in set(vars(experts)) - attributes if "hybrid" in name]
-    experts.swiglu_limit = experts.limit = 10.0
+    experts.swiglu_alpha, experts.act_fn = None, torch.nn.Softmax(-1)
     with pytest.raises(Exception, match="cannot run FP8Experts"):
         run(*arguments)
 

@@ -1,5 +1,6 @@
 """Runs Hugging Face models on hybrid's kernels. See docs/models.md."""
 
-from ._experts import register
+from ._patch import patch
+from ._register import register
 
-__all__ = ["register"]
+__all__ = ["patch", "register"]

@@ -1,7 +1,7 @@
 """Fused, grouped and block-scaled GEMMs for PyTorch.
 
 The public names are those in `__all__`, `__version__`, the functions in `hybrid.ops`, and
-`hybrid.integrations.transformers.register`.
+those in `hybrid.integrations.transformers`.
 
 Everything else is private and may change in any release, and so are the operators in
 `torch.ops.hybrid`. `hybrid.activation`, `hybrid.config` and `hybrid.quantized` stay importable,

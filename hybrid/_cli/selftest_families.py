@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hybrid import ops
+from hybrid import Activation, ops
 
 
 class Sizes(NamedTuple):
@@ -119,6 +119,19 @@ def _gated_backward(grouped: bool, s: Sizes) -> Trial:
 
     call = partial(ops.gemm_dact, x.a, x.b, preact, "swiglu", row_scale=scale, **x.groups)
     return Trial(call, expect)
+
+
+def _traced(s: Sizes) -> Trial:
+    """A user's activation, with each maths function that the named ones lack."""
+
+    def function(x: Tensor) -> Tensor:
+        return (1 + x * x).log() / (1 + x.abs()).sqrt() + (x.clamp(0, 0.5).floor() + x).tanh()
+
+    x, activation = _Rows(s, False, s.n), Activation(function)
+    return Trial(
+        lambda **how: ops.gemm_act(x.a, x.b, activation, **how),
+        lambda dtype: [preact := x.product(dtype), function(preact)],
+    )
 
 
 def _grouped(s: Sizes) -> Trial:
@@ -238,5 +251,9 @@ QUANTIZED: dict[str, Callable[[Sizes], Trial]] = {
     "to_mxfp8": partial(_quantized_output, "mxfp8"),
 }
 # These have no kernel of the CuTe backend's to themselves, so no timing decides for them.
-UNTIMED: dict[str, Callable[[Sizes], Trial]] = {"unaligned": _unaligned, "few_tokens": _few_tokens}
+UNTIMED: dict[str, Callable[[Sizes], Trial]] = {
+    "unaligned": _unaligned,
+    "few_tokens": _few_tokens,
+    "traced": _traced,
+}
 FAMILIES = PLAIN | QUANTIZED | UNTIMED

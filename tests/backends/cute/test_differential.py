@@ -18,6 +18,7 @@ from tests import reference
 from tests.helpers import DEVICE, GPU, assert_same_bits, cumulative, indices, poisoned, randn
 from tests.ops.calls import Call, Case
 from tests.ops.quantized_gemm import cases as quantized
+from tests.ops.traced_activations import clamped_swiglu
 
 KERNELS, CALLS = (48, 40) if GPU else (16, 2)
 LARGEST = 900 if GPU else 70
@@ -119,8 +120,9 @@ def random_schedule(rng, config):
     return replace(config, persistent=persistent, dynamic=dynamic, raster=raster, swizzle=swizzle)
 
 
-def run_seed(seed, backend, tuned):
-    case, rng, knobs = random_case(seed, tuned), random.Random(seed), random.Random(seed)
+def run_seed(seed, backend, tuned, **changes):
+    case = random_case(seed, tuned).but(**changes)
+    rng, knobs = random.Random(seed), random.Random(seed)
     whole_k, all_sms, tile = rng.random() < 0.6, describe(DEVICE).sm_count, None
     for number in range(CALLS):
         print(f"call {number} of {case}")
@@ -137,6 +139,13 @@ def run_seed(seed, backend, tuned):
 @pytest.mark.parametrize("seed", range(KERNELS))
 def test_calls_that_every_backend_takes(seed, backend):
     run_seed(seed, backend, tuned=True)
+
+
+@pytest.mark.parametrize("seed", [5, 7])  # a masked gemm_act, and a batched gemm_dact
+def test_a_traced_activation(seed, backend, monkeypatch):
+    activation = hybrid.Activation(clamped_swiglu)
+    monkeypatch.setitem(reference.GATED, activation, clamped_swiglu)
+    run_seed(seed, backend, tuned=True, activation=activation)
 
 
 @pytest.mark.parametrize("seed", range(1000, 1000 + 2 * KERNELS // 3, 3))

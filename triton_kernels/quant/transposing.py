@@ -65,17 +65,20 @@ def token_blocks_kernel(
 
 
 @triton.jit
-def _locate(spans: tl.tensor, rows: tl.tensor, cols: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    """This program's block, that block's first and end row, and its first column."""
-    across = tl.cdiv(cols, WIDTH)
-    block = tl.program_id(0) // across
+def _locate(spans: tl.tensor, rows: tl.tensor, count: tl.tensor, band: tl.tensor) -> tl.tuple:
+    """This program's block, that block's first and end row, and its tile along the columns.
+
+    Programs go through all `count` blocks of a `band` of such tiles before the next band.
+    """
+    strip, program = tl.program_id(0) // band, tl.program_id(0)
+    block = strip % count
     let_next_start()
     wait_for_previous()
     if spans is None:
         start, end = block * TOKENS, rows
     else:
         start, end = tl.load(spans + 2 * block), tl.load(spans + 2 * block + 1)
-    return block, start, end, (tl.program_id(0) - block * across) * WIDTH
+    return block, start, end, strip // count * band + program % band
 
 
 @triton.jit
@@ -101,6 +104,17 @@ def _held(x: tl.tensor) -> tl.tensor:
         text: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
         x = tl.inline_asm_elementwise(text, "=r,r,r", [x], tl.bfloat16, False, 2)
     return x
+
+
+@triton.jit
+def _store_in_place(at: tl.tensor, x: tl.tensor, live: tl.tensor) -> None:
+    """From the threads that hold x. `tl.store` would first pass it through shared memory."""
+    if not INTERPRETED and cuda_capability_geq(8):
+        text: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.b32 [$1], $2; }"
+        arguments = at.to(tl.int64), x, live.to(tl.int32)
+        tl.inline_asm_elementwise(text, "=r,l,r,r", arguments, tl.int32, False, 1)
+    else:
+        tl.store(at, x, live)
 
 
 @triton.jit
@@ -167,7 +181,11 @@ def _store_rows(
     col, count = first + tl.arange(0, WIDTH), tl.cdiv(cols, blocks.k)
     store_tile(out.data, Layout(0, 0, 0, cols, 1), rows, col, col < cols, codes)
     col, raw = first // blocks.k + tl.arange(0, x.shape[1]), tl.reshape(raw, x.shape[:2])
-    store_tile(out.scales, Layout(0, 0, 0, count, 1), rows, col, col < count, raw)
+    if x.shape[1] == 1:  # a reduction drops the axis, where a reshape keeps a copy for each column
+        at = out.scales + rows.index.to(tl.int64) * count + first // blocks.k
+        _store_in_place(at, tl.sum(raw, 1), rows.live)
+    else:
+        store_tile(out.scales, Layout(0, 0, 0, count, 1), rows, col, col < count, raw)
 
 
 @triton.jit
@@ -207,13 +225,15 @@ def transposing_kernel(
     by_columns: Parts,
     rows: tl.tensor,
     count: tl.tensor,
+    band: tl.tensor,
     layout: Layout,
     blocks: Blocks,
     WIDTH: tl.constexpr,
 ) -> None:
     """Quantizes `rows` rows: x's own, or those that `index` lists. `by_rows` may be None."""
-    block, start, end, first = _locate(spans, rows, layout.cols, WIDTH)
-    if start >= end:
+    block, start, end, tile = _locate(spans, rows, count, band)
+    first = tile * WIDTH
+    if (start >= end) | (first >= layout.cols):
         return
     col, quarters = first + tl.arange(0, WIDTH), ()
     for i in tl.static_range(4):
@@ -244,6 +264,7 @@ def dactivation_kernel(
     rows: tl.tensor,
     count: tl.tensor,
     width: tl.tensor,
+    pitch: tl.tensor,
     blocks: Blocks,
     ACTIVATION: tl.constexpr,
     HALVES: tl.constexpr,
@@ -253,45 +274,44 @@ def dactivation_kernel(
     """The epilogue of `gemm_dact` on the product `grad`, with all its results quantized.
 
     The matrices are contiguous, and `width` is a multiple of WIDTH. `preact` has 1 or 2 HALVES that
-    wide. `row_sums` takes a share of the gradient of `row_scale` for each WIDTH columns.
+    wide, which make its `pitch`. `row_sums` takes a share of the gradient of `row_scale` for each WIDTH columns.
     """
-    block, start, end, first = _locate(spans, rows, width, WIDTH)
+    block, start, end, tile = _locate(spans, rows, count, width // WIDTH)
+    first = tile * WIDTH
     if start >= end:
         return
     col, live = first + tl.arange(0, WIDTH), tl.full((WIDTH,), True, tl.int1)
-    narrow, wide = Layout(0, 0, 0, width, 1), Layout(0, 0, 0, HALVES * width, 1)
-    hidden, dpreact, sums = (), (), ()
+    narrow, wide = Layout(0, 0, 0, width, 1), Layout(0, 0, 0, pitch, 1)
+    loaded, hidden, dpreact = (), (), ()
     for i in tl.static_range(4):
         # A row past the end reads the last one, and is scaled to zero.
         own = _quarter(start, end, i)
         source = Rows(0, tl.minimum(own.index, end - 1), tl.full(own.live.shape, True, tl.int1))
-        g = load_tile(grad, narrow, source, col, live)
-        gate = load_tile(preact, wide, source, col, live)
-        if HALVES == 2:
-            terms = ACTIVATION(gate, load_tile(preact, wide, source, col + width, live))
-        else:
-            terms = ACTIVATION(gate)
         scale = own.live.to(tl.float32)
         if row_scale is not None:
             scale = tl.load(row_scale + own.index, own.live, other=0.0).to(tl.float32)
-            sums += (tl.sum(g * terms[0], 1),)
-        hidden += (_held(terms[0] * scale[:, None]),)
-        for half in tl.static_range(HALVES):
-            values = g * scale[:, None] * terms[1 + half]
-            _store_rows(by_rows, values, own, first + half * width, HALVES * width, blocks, False)
-            dpreact += (_held(values),)
+        inputs = (load_tile(preact, wide, source, col, live),)
+        if HALVES == 2:
+            inputs += (load_tile(preact, wide, source, col + width, live),)
+        loaded += ((load_tile(grad, narrow, source, col, live), scale, inputs),)
     if AHEAD:
         later = start + tl.cdiv(AHEAD, width // WIDTH) * TOKENS + tl.arange(0, TOKENS)
         later = tl.minimum(later, rows - 1)
         _prefetch(grad, width, later, first)
         for half in tl.static_range(HALVES):
-            _prefetch(preact, HALVES * width, later, first + half * width)
-    if row_scale is not None:
-        row_sums += (first // WIDTH).to(tl.int64) * rows
-        for i in tl.static_range(4):
-            tl.store(
-                row_sums + _quarter(start, end, i).index, sums[i], _quarter(start, end, i).live
-            )
+            _prefetch(preact, pitch, later, first + half * width)
+    for i in tl.static_range(4):
+        own = _quarter(start, end, i)
+        g, scale, inputs = loaded[i]
+        terms = ACTIVATION(*inputs)
+        if row_scale is not None:
+            at = row_sums + tile.to(tl.int64) * rows + own.index
+            _store_in_place(at, tl.sum(g * terms[0], 1), own.live)
+        hidden += (_held(terms[0] * scale[:, None]),)
+        for half in tl.static_range(HALVES):
+            values = g * scale[:, None] * terms[1 + half]
+            _store_rows(by_rows, values, own, first + half * width, pitch, blocks, False)
+            dpreact += (_held(values),)
     _store_columns(hidden_by_columns, hidden, Rows(0, col, live), block, count, blocks, False)
     for half in tl.static_range(HALVES):
         quarters, columns = dpreact[half::HALVES], Rows(0, col + half * width, live)

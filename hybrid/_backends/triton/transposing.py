@@ -19,7 +19,7 @@ from .layouts import Matrices
 from .quantization import _PLANS, _blocks
 
 WIDTH = 128  # the columns of a program
-WARPS = [8, 4, 16, 0, 128]
+WARPS = [8, 4, 8, 132, 255, 4]
 
 
 @cache
@@ -42,9 +42,12 @@ def _plan_transposing(
     device: int, x: Matrices, format: Format, by_rows: bool, *absent: bool
 ) -> tuple[Launcher, int]:
     width = WIDTH if by_rows else WIDTH // (8 // WARPS[1])
+    across = cdiv(x.shape[1], width)
+    band = WARPS[5] or across
     launcher = Launcher(
         kernels.transposing_kernel,
         None,
+        band,
         x.layout(),
         _blocks(format),
         width,
@@ -52,7 +55,7 @@ def _plan_transposing(
         num_warps=WARPS[0] if by_rows else WARPS[1],
         launch_pdl=True,
     )
-    return launcher, cdiv(x.shape[1], width)
+    return launcher, cdiv(across, band) * band
 
 
 def quantize_transposed(
@@ -74,6 +77,7 @@ def _plan_dactivation(
         kernels.dactivation_kernel,
         None,
         multiple(width, 8),
+        multiple(width * (1 + activation.gated), 8),
         _blocks(format),
         ACTIVATIONS[activation.name],
         1 + activation.gated,

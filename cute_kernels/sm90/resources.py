@@ -120,9 +120,21 @@ def fixup_registers(variant: Variant) -> int:
     return min(max(registers(variant)[1] - accumulators - 56, 16), 128) // 16 * 16
 
 
+def _stages_whole_tiles(variant: Variant) -> bool:
+    """Whether a consumer should leave all its rows in shared memory, and not wait for their stores.
+
+    An FP8 consumer has no registers to defer them in. A gather needs the mainloop's stages more.
+    """
+    return promotes(variant) and not (
+        variant.pingpong or variant.operands.c or variant.operands.a_idx
+    )
+
+
 def _epilogue_options(variant: Variant) -> Iterator[tuple[EpilogueBuffers, int]]:
     """Each choice of epilogue buffers, with the number of warp sets that each need a copy."""
     inputs, outputs = range(1, MAX_LOAD_STAGES + 1) if variant.operands.c else range(1), range(1, 4)
+    if _stages_whole_tiles(variant):
+        outputs = range(1, 9)
     backward = variant.epilogue == "dact" and variant.pingpong
     if backward and variant.tile_n >= 192:  # more traffic at once would delay a and b
         inputs = outputs = range(1, 2)
@@ -150,13 +162,14 @@ def plan_smem(variant: Variant) -> SmemPlan | None:
     # An epilogue that writes two full-size outputs needs store stages more than mainloop stages.
     operands = variant.operands
     two_outputs = operands.out and operands.postact and not (variant.activation.gated or operands.c)
-    enough = 256 if two_outputs else 320
+    enough, whole = 256 if two_outputs else 320, _stages_whole_tiles(variant)
 
     def priority(option: SmemPlan) -> tuple[int, ...]:
         # Give every buffer the stages that it needs most, then spend the rest on the mainloop.
         buffers, k_in_flight = option.buffers, option.stages * variant.tile_k * item_bytes // 2
         return (
             min(option.stages, 3),
+            min(buffers.store_stages * buffers.cols, variant.tile_cols * whole),
             min(buffers.load_stages, 2),
             min(k_in_flight, enough),
             min(buffers.load_stages, 3),
@@ -164,7 +177,7 @@ def plan_smem(variant: Variant) -> SmemPlan | None:
             buffers.cols,
             option.stages,
             buffers.load_stages,
-            buffers.store_stages,
+            min(buffers.store_stages, 3),
         )
 
     return max((option for option in options if option.stages >= 2), key=priority, default=None)

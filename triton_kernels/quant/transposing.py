@@ -274,7 +274,7 @@ def dactivation_kernel(
     """The epilogue of `gemm_dact` on the product `grad`, with all its results quantized.
 
     The matrices are contiguous, and `width` is a multiple of WIDTH. `preact` has 1 or 2 HALVES that
-    wide, which make its `pitch`. `row_sums` takes a share of the gradient of `row_scale` for each WIDTH columns.
+    wide, which make its `pitch`. Each tile writes a share of the gradient of `row_scale`.
     """
     block, start, end, tile = _locate(spans, rows, count, width // WIDTH)
     first = tile * WIDTH

@@ -72,7 +72,8 @@ LONG_SUM_DEFAULTS = _configs(  # these leave registers for a second accumulator
 )
 FP8_DEFAULTS = _configs(
     {
-        (128, 256, 128, False): [_ALONG_M, _ALONG_N, _ALONE],
+        (128, 256, 128, False): [_ALONG_M, _ALONE],
+        (128, 192, 128, False): [_ALONE],
         (128, 128, 128, False): [_ALONE],
         (64, 128, 128, True): [_ALONE],
         (64, 64, 128, True): [_ALONE],
@@ -80,11 +81,10 @@ FP8_DEFAULTS = _configs(
 )
 PLAIN_FP8_DEFAULTS = _configs(
     {
-        (128, 192, 128, False): [_ALONG_N, _ALONE],
         (128, 160, 128, False): [_ALONE],
-        (128, 128, 128, False): [_ALONG_M],
         (128, 96, 128, False): [_ALONE],
         (128, 64, 128, False): [_ALONE],
+        (64, 32, 128, True): [_ALONE],
     }
 )
 FP4_DEFAULTS = _configs(

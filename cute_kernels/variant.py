@@ -38,6 +38,8 @@ class Variant:
     cluster_m: int = 1
     cluster_n: int = 1
     pingpong: bool = False
+    sm100: bool = False  # whether it is for Blackwell's kernel
+    launch_control: bool = False  # clusters take over the tiles of those that have not started
     mma_ctas: int = 1  # neighbours along M that make one MMA, each holding a share of b's columns
     epilogue: Literal["linear", "act", "dact"] = "linear"
     grouping: Literal["batch", "cu_seqlens_m", "cu_seqlens_k", "masked_m"] = "batch"
@@ -100,6 +102,11 @@ class Variant:
     def tile_cols(self) -> int:
         """A tile's width in activations."""
         return self.tile_n // 2 if self.gated_product else self.tile_n
+
+    @property
+    def copy_warps(self) -> int:
+        """How many there are, if any. Blackwell's tensor cores drain a stage twice as fast."""
+        return 4 if self.sm100 else 2
 
     @property
     def uses_copy_warps(self) -> bool:

@@ -23,6 +23,7 @@ from .deferred_store import DeferredStore
 from .fragment import Packed, Values
 from .gates import Gates
 from .maths import MATHS
+from .packed import Pair, Paired, halves, on_each, unpaired
 from .part import EpilogueWarps, TilePart, in_preact, product_spans
 from .pipeline import epilogue_copies
 from .quantize import quantize
@@ -33,13 +34,16 @@ ReadAccumulator = Callable[[int, int, int], Values]
 ByRow = dict[int, Any]
 
 
+_where = on_each(MATHS["where"])
+
+
 def _scaled(value: Any, scale: Any) -> Any:
     return value if scale is None else value * scale
 
 
 def _times_beta(value: Any, beta: Any) -> Any:
     """A beta of 0 keeps out even NaN."""
-    return value if beta is None else where(beta == 0.0, 0.0, value * beta, Float32)
+    return value if beta is None else _where(beta == 0.0, 0.0, value * beta)
 
 
 class Epilogue:
@@ -54,7 +58,11 @@ class Epilogue:
         self._params, self._descriptors = params, descriptors
         self._out, self._c, self._postact = epilogue_copies(buffers)
         self._gates = Gates(buffers, warps.fragments)
-        self._activation = self._variant.activation.bound(MATHS)
+        # Alternating gates and ups would have to be moved to make pairs.
+        self._packed = self._variant.sm100 and self._variant.gate_interleave != 1
+        self._cells = self._gates.cells[:: 2 if self._packed else 1]
+        maths = {name: on_each(f) for name, f in MATHS.items()} if self._packed else MATHS
+        self._activation = self._variant.activation.bound(maths)
         self._backward = self._variant.epilogue == "dact"
         self._rows = sorted({row for row, _ in self._gates.cells})
         self._cols = range(0, self._variant.tile_cols, buffers.cols)
@@ -126,10 +134,19 @@ class Epilogue:
             c = {}
             if self._c:
                 c = self._gates.read_preact(self._c.layout, self._warps.pipeline.wait_load())
+            if self._packed:
+                pairs, c = Paired(product), Paired(c)
+                product = {cell: pairs[cell] for cell in product if cell[1] % 2 == 0}
             if self._backward:
                 out, postact = self._dact(part, product, c, scales, row_sums)
             else:
                 out, postact = self._act(part, product, c, scales, col)
+            if self._packed:
+                out, postact = unpaired(out), unpaired(postact)
+                row_sums = {
+                    row: add(*halves(x)) if isinstance(x, Pair) else x
+                    for row, x in row_sums.items()
+                }
             result = out if self._backward else postact
             if variant.operands.amax:
                 for (row, _), value in result.items():
@@ -154,17 +171,17 @@ class Epilogue:
         self, part: TilePart, product: Values, c: Values, scales: ByRow, col: int
     ) -> tuple[Values, Values]:
         biases = bias.read(self._buffers, self._warps, col) if self._variant.operands.bias else {}
-        preact, postact = {}, {}
+        of_column, preact, postact = Paired(biases) if self._packed else biases, {}, {}
         for cell, value in product.items():
             value = _scaled(value, part.alpha if cell[1] < self._buffers.cols else part.up_alpha)
             if biases:
-                value = value + biases[cell[1]]
+                value = value + of_column[cell[1]]
             if self._c and part.beta is None:
                 value = value + c[cell]
             elif self._c:  # a beta of 0 keeps out even NaN
-                value = where(part.beta == 0.0, value, value + part.beta * c[cell], Float32)
+                value = _where(part.beta == 0.0, value, value + c[cell] * part.beta)
             preact[cell] = value
-        for cell in self._gates.cells if self._postact else ():
+        for cell in self._cells if self._postact else ():
             value = self._activation(*(preact[source] for source in self._gates.sources(cell)))[0]
             postact[cell] = _scaled(value, scales[cell[0]])
         return preact, postact
@@ -173,12 +190,12 @@ class Epilogue:
         self, part: TilePart, product: Values, preact: Values, scales: ByRow, row_sums: ByRow
     ) -> tuple[Values, Values]:
         dpreact, postact = {}, {}
-        for cell in self._gates.cells:
+        for cell in self._cells:
             sources, row = self._gates.sources(cell), cell[0]
             inputs = (_times_beta(preact[source], part.beta) for source in sources)
             value, *slopes = self._activation(*inputs)
             gradient = _scaled(product[cell], part.alpha)
-            row_sums[row] = row_sums[row] + gradient * value
+            row_sums[row] = gradient * value + row_sums[row]
             postact[cell] = _scaled(value, scales[row])
             gradient = _scaled(gradient, scales[row])
             dpreact.update({s: gradient * slope for s, slope in zip(sources, slopes, strict=True)})

@@ -6,6 +6,7 @@ barrier per subtile tells it both that the outputs are written and that c has be
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from cutlass import cute
@@ -22,10 +23,11 @@ def epilogue_copies(
     """The copies of out, c and postact. Rows of c past a group's end are loaded and not used."""
     ragged = "store" if buffers.variant.ragged_rows else None
     postact = buffers.second if buffers.variant.operands.postact else None
+    copy = partial(TmaCopy, sm100=buffers.variant.sm100)
     return (
-        TmaCopy(buffers.out, ragged, adds=buffers.variant.adds_to_out) if buffers.out else None,
-        TmaCopy(buffers.c) if buffers.c else None,
-        TmaCopy(postact, ragged) if postact else None,
+        copy(buffers.out, ragged, adds=buffers.variant.adds_to_out) if buffers.out else None,
+        copy(buffers.c) if buffers.c else None,
+        copy(postact, ragged) if postact else None,
     )
 
 
@@ -43,7 +45,10 @@ class EpiloguePipeline:
         self._written = PipelineState(buffers.store_stages)
 
     def sync(self) -> None:
-        cute.arch.barrier(barrier_id=1 + self._index, number_of_threads=self._buffers.threads)
+        if self._buffers.threads == 32:
+            cute.arch.sync_warp()
+        else:
+            cute.arch.barrier(barrier_id=1 + self._index, number_of_threads=self._buffers.threads)
 
     @contextmanager
     def leader(self) -> Iterator[None]:
@@ -71,13 +76,15 @@ class EpiloguePipeline:
         """All threads `write` a store stage, and then the leader `store`s it."""
         stages = self._buffers.store_stages
         base = self._outputs + self._written.index * self._buffers.store_bytes
-        if stages == 1:
-            self.wait_stores()
+        # A lone warp's second barrier is free, so it need not wait for the store just before.
+        waits_first = stages == 1 or self._buffers.threads == 32
+        if waits_first:
+            self.wait_stores(keep=stages - 1)
             self.sync()  # the last store has read the stage
         write(base)
         # Orders this subtile's shared-memory writes and reads before TMA's accesses.
         cute.arch.fence_view_async_shared()
-        if stages > 1:
+        if not waits_first:
             self.wait_stores(keep=stages - 2)  # so the barrier also frees the next stage
         self.sync()
         with self.leader():

@@ -1,4 +1,4 @@
-"""FP8 with fp32 scales that may change every 128 of K: Hopper's FP8 operands, and an output."""
+"""FP8 with fp32 scales that may change every 128 of K: operands, and an output."""
 
 from dataclasses import dataclass
 from math import gcd
@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from .. import dsl
 from ..memory.columns import column_offset, nearest_column
-from ..memory.layout import COPY_WARPS, RUN_LINES
+from ..memory.layout import RUN_LINES
 from ..params import Params
 from ..schedulers.maps import minimum
 from ..variant import Variant
@@ -20,7 +20,7 @@ _SMALLEST_SCALE = 2.0**-126
 
 @dataclass(frozen=True)
 class Fp8Blocks(Format):
-    """A K tile's scales are one for each row of a, and then b's. `sm90.promotion` applies them."""
+    """A K tile's scales are one for each row of a, and then b's. Promotion applies them."""
 
     b_scales: Literal["block", "column"]  # whether b has a scale per 128 columns, or per column
 
@@ -47,7 +47,7 @@ class Fp8Blocks(Format):
         strides, unsigned, tile = params.strides.a_scales, dsl.cutlass.Uint32, run.tile
         origin = params.addresses.a_scales + strides.group * unsigned(tile.group)
         origin = origin + strides.col * run.k_tile
-        share = variant.tile_m // COPY_WARPS
+        share = variant.tile_m // variant.copy_warps
         mine, last = run.warp * share + run.line, tile.first_row + tile.rows - 1
         for line in range(0, share, RUN_LINES):
             if variant.operands.a_idx:
@@ -64,12 +64,12 @@ class Fp8Blocks(Format):
         origin = params.addresses.b_scales + strides.group * unsigned(run.tile.group)
         origin = origin + strides.row * run.k_tile
         span, mine = self.cols_per_scale(variant), run.warp * RUN_LINES + run.line
-        entries, step = variant.tile_n // span, COPY_WARPS * RUN_LINES
+        entries, step = variant.tile_n // span, variant.copy_warps * RUN_LINES
         for first in range(0, entries, step):
             entry = first + mine if first + step <= entries else minimum(first + mine, entries - 1)
             column = nearest_column(variant, params.n, run.tile.n, entry * span)
             offset = column_offset(variant, params, "b_scales", column, params.b_scale_shift)
-            if span == 1:
+            if span == 1 and not variant.sm100:
                 entry = (mine & 6) * 2 + (mine & 1) + (first & -SCALE_COLUMNS) + (first & 8) // 4
             target = run.address + self.b_offset(variant) + 4 * entry
             dsl.ptx.copy_async(target, origin + offset, 4, 4)

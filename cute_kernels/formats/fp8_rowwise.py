@@ -10,7 +10,7 @@ from typing import Any
 from .. import dsl
 from ..memory.columns import column_offset, product_column
 from ..params import Params
-from ..variant import Variant
+from ..variant import ITEM_BYTES, Variant
 from .base import Format
 
 
@@ -19,8 +19,12 @@ def _load(address: Any, exists: Any) -> Any:
 
 
 class Fp8Rowwise(Format):
-    def row_scale(self, params: Params, tile: Any, row: Any, exists: Any) -> Any:
-        """The scale of a row of a, or 0."""
+    def row_scale(self, variant: Variant, params: Params, tile: Any, row: Any, exists: Any) -> Any:
+        """The scale of a row of a after any gather, or 0."""
+        if a_idx := variant.operands.a_idx:
+            address = params.addresses.a_idx + params.strides.a_idx.row * row
+            row = dsl.ptx.load_global(address, ITEM_BYTES[a_idx.dtype], exists, otherwise=-1)
+            exists = (row >= 0) & (row < params.source_rows)
         a = params.strides.a_scales
         return _load(params.addresses.a_scales + a.group * tile.group + a.row * row, exists)
 
@@ -40,7 +44,8 @@ class Fp8Rowwise(Format):
 
     def load_epilogue_scales(self, variant: Variant, params: Params, part: Any) -> Any:
         tile, lane = part.tile, dsl.cutlass.cute.arch.lane_idx()
-        row_scale = self.row_scale(params, tile, tile.first_row + part.row + lane, lane < part.rows)
+        row = tile.first_row + part.row + lane
+        row_scale = self.row_scale(variant, params, tile, row, lane < part.rows)
         column_scale = self.column_scales(variant, params, tile, lane)
 
         def scaled(read: Any, block: int, first: int, cols: int) -> Any:

@@ -38,11 +38,11 @@ def arrive(barrier: Any, ctas: int = 1, first_cta: bool = False) -> None:
     ptx.asm(text, Int32(barrier), cute.arch.lane_idx())
 
 
-def arrive_at(barrier: Any, cta: Any) -> None:
+def arrive_at(barrier: Any, cta: Any, semantics: str = "") -> None:
     """Arrives once for the warp, at the barrier of the CTA with that rank."""
     text = (
         "{ .reg .pred p; .reg .b32 at; setp.eq.u32 p, $1, 0; mapa.shared::cluster.u32 at, $0, $2; "
-        "@p mbarrier.arrive.shared::cluster.b64 _, [at]; }"
+        f"@p mbarrier.arrive{semantics}.shared::cluster.b64 _, [at]; }}"
     )
     ptx.asm(text, Int32(barrier), cute.arch.lane_idx(), Int32(cta))
 
@@ -57,6 +57,10 @@ class PipelineState:
     @property
     def index(self) -> Any:
         return self._index.get() if self._stages > 1 else 0
+
+    @property
+    def phase(self) -> Any:
+        return self._phase.get()
 
     def barrier(self, barriers: Any) -> Any:
         return barriers + self.index * BARRIER_BYTES

@@ -16,7 +16,7 @@ from ..params import Params, extent
 from ..schedulers.queue import WorkTile
 from ..variant import ITEM_BYTES
 from .barriers import PipelineState, barrier_at
-from .layout import COPY_WARPS, scale_bytes
+from .layout import scale_bytes
 from .pipeline import MainloopPipeline
 from .scale_copies import ScaleLoader
 
@@ -30,7 +30,7 @@ class _GatheredLines:
         a = extent(pipeline.variant, params, "a")
         self._inner_size, self._sources = pipeline.a.inner_outer(a.rows, a.cols)
         self._pitch = a.pitch
-        self._lines = pipeline.a.outer // COPY_WARPS
+        self._lines = pipeline.a.outer // pipeline.variant.copy_warps
         self._first_line = warp * self._lines
         items, lane = 16 // pipeline.a.item_bytes, cute.arch.lane_idx()
         lanes_per_line = pipeline.a.inner // items
@@ -77,7 +77,7 @@ class _GatheredLines:
         origin = self._params.addresses.a + Int64(inner) * layout.item_bytes
         size = Int32(self._inner_size)
         targets = {i: layout.address(base, offset, *layout.row_col(0, i)) for i in self._copies}
-        # Two warps keep up with the tensor cores only if a copy takes very few instructions.
+        # So few warps keep up with the tensor cores only if a copy takes very few instructions.
         inside, at_the_edge = if_else(first_inner + layout.inner <= size)
         with inside:
             for line, target in targets.items():
@@ -93,7 +93,7 @@ class _GatheredLines:
 def run_copy_warp(
     pipeline: MainloopPipeline, params: Params, tiles: Iterable[WorkTile], warp: Any
 ) -> None:
-    """Fills every stage of `tiles`. `warp` counts from 0 to COPY_WARPS."""
+    """Fills every stage of `tiles`. `warp` counts the copy warps from 0."""
     variant, state = pipeline.variant, PipelineState(pipeline.stages)
     lines = _GatheredLines(pipeline, params, warp)
     scales = ScaleLoader(pipeline, params, warp) if scale_bytes(variant) else None

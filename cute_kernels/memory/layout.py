@@ -11,7 +11,7 @@ from ..variant import ITEM_BYTES, Variant
 ALIGNMENT = 1024  # the period of the widest swizzle
 SCALE_RUN = 8  # scales are fetched for this many stages at once: a sector of each row
 RUN_LINES = 32 // SCALE_RUN  # the rows or columns whose scales one instruction copies
-COPY_WARPS = 2
+COPY_WARPS = 2  # on Hopper: see `Variant.copy_warps`
 _SWIZZLED_BITS = 0x70
 
 

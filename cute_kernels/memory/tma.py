@@ -5,6 +5,9 @@ window of fixed length, and an extra dimension with the same stride slides that 
 where the group does, so the hardware clips there. That leaves every address too high by the
 window's length. A store subtracts it from its base address. A load needs a mapped base, so it adds
 one more dimension whose offset wraps around 2⁶⁴.
+
+The bounds of those dimensions are the least that hold every coordinate in use. With looser ones,
+Blackwell's TMA has been seen to read past the allocation (Dao-AILab/quack#201).
 """
 
 from collections.abc import Iterator
@@ -13,7 +16,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
 
-from cutlass import BFloat16, Float8E4M3FN, Float16, Float32, Int16, Int32, Int64, Uint8
+from cutlass import BFloat16, Float8E4M3FN, Float16, Float32, Int16, Int32, Int64, Uint8, cute
 from cutlass.experimental.cuda import (
     TensorMapL2Promotion,
     TensorMapSwizzle,
@@ -32,6 +35,7 @@ DTYPES |= {FP8_E5M2: Uint8, FP4_PAIR: Uint8}
 _SWIZZLES = {32: TensorMapSwizzle.s32b, 64: TensorMapSwizzle.s64b, 128: TensorMapSwizzle.s128b}
 _WHOLE_LINE, _NEXT_LINE = TensorMapL2Promotion.l2_128b, TensorMapL2Promotion.l2_256b
 _SMALL_BOX = 32
+_BACKING_BYTES = 128 << 10
 _WRAPPING_WINDOW = 2**30
 _WRAP = 2**64 // _WRAPPING_WINDOW
 
@@ -61,6 +65,17 @@ def load_box(descriptor: Any, at: list[Any], to: Any, barrier: Any, mask: Any = 
     ptx.asm(text, *inputs)
 
 
+def limit_to_backing(descriptor: Any, backed: Any) -> None:
+    """On the host, for Blackwell. `backed` bytes are sure to be mapped, from the base address on.
+
+    With bit 85 set, TMA may touch any of the first 128 KiB. Drivers set it from the dimensions,
+    which overstate a small strided or ragged matrix (triton-lang/triton#10442 and #11011).
+    """
+    words = descriptor.get_ptr().toint()
+    word = cute.make_tensor(cute.make_ptr(Int64, words + 8, assumed_align=8), cute.make_layout(1))
+    word[0] = word[0] & where(Int64(backed) < _BACKING_BYTES, ~(1 << 21), -1, Int64)
+
+
 @dataclass(frozen=True)
 class TmaCopy:
     """The TMA copy of one matrix: its descriptor, and the boxes that make up a tile.
@@ -68,6 +83,7 @@ class TmaCopy:
     TMA takes several times longer to fill a line with zeros than to fetch one. An operand whose
     out-of-bounds "row"s or "col"s reach no result names that dimension as its `overhang`. It then
     moves in small boxes, and an out-of-bounds box is skipped, or replaced by one in bounds.
+    Blackwell has half the time to issue a stage's loads, so its boxes stay whole.
     """
 
     layout: SmemLayout
@@ -77,6 +93,7 @@ class TmaCopy:
     one_half: bool = False  # the whole tile comes from one half of the matrix's columns
     pair: bool = False  # each half has its own descriptor, in which the half's index has no effect
     adds: bool = False  # a store adds to the matrix
+    sm100: bool = False
 
     @property
     def _window(self) -> int:
@@ -102,7 +119,8 @@ class TmaCopy:
     def _lines(self) -> int:
         """The outer extent of one box."""
         lines = self.layout.outer // max(self.multicast, 2 if self._outer_halves else 1)
-        return _SMALL_BOX if self._outer_overhang and lines % _SMALL_BOX == 0 else lines
+        small = self._outer_overhang and lines % _SMALL_BOX == 0 and not self.sm100
+        return _SMALL_BOX if small else lines
 
     def _lines_moved(self, rows: Any) -> Any:
         return clamp(Int32(rows), 0, self._lines) if self._skips else self._lines
@@ -131,7 +149,7 @@ class TmaCopy:
             dimensions.append((extent.groups, extent.group_pitch))
         if self.ragged == "store":
             address = address - extent.pitch * self._window
-        return create_tensor_map_tiled(
+        descriptor = create_tensor_map_tiled(
             address,
             DTYPES[layout.storage.dtype],
             [Int64(inner), *(Int64(size) for size, _ in dimensions)],
@@ -140,6 +158,13 @@ class TmaCopy:
             swizzle=_SWIZZLES[layout.line_bytes],
             l2_promotion=_NEXT_LINE if layout.line_bytes == 128 else _WHOLE_LINE,
         )
+        if self.sm100:
+            inner, outer = layout.inner_outer(extent.rows, cols if self.pair else extent.cols)
+            last_line = (extent.groups - 1) * extent.group_pitch + (outer - 1) * extent.pitch
+            # A ragged store's base address lies before the matrix.
+            backed = 0 if self.ragged == "store" else last_line + inner * layout.item_bytes
+            limit_to_backing(descriptor, backed)
+        return descriptor
 
     def _boxes(self, coord: Coord, share: Any) -> Iterator[tuple[Any, list[Any]]]:
         """The shared-memory offset and the coordinates of each box that this CTA moves."""

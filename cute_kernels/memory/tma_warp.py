@@ -1,6 +1,7 @@
 """The TMA warp: the producer that loads a and b into the mainloop's pipeline."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from cutlass import Int32, cute
@@ -18,14 +19,15 @@ from .tma import Coord, TmaCopy, TmaOperands
 def operand_copies(variant: Variant) -> tuple[TmaCopy | None, TmaCopy]:
     """The TMA copies of a and of b. A gathered a has none."""
     a, b = operand_layouts(variant)
+    copy = partial(TmaCopy, sm100=variant.sm100)
     ragged = "load" if variant.grouping == "cu_seqlens_k" and not variant.k_major_groups else None
-    copy_a = None if variant.operands.a_idx else TmaCopy(a, ragged, variant.cluster_n, "row")
+    copy_a = None if variant.operands.a_idx else copy(a, ragged, variant.cluster_n, "row")
     # amax is taken over whole tiles, so it needs the columns past the edge to be zeros.
     overhang = None if variant.operands.amax else "col"
     # Where a tile is gates and then ups, the first CTA of a pair holds the gates.
     one_half = variant.mma_ctas > 1 and variant.gated_product and variant.gate_halves
     multicast = variant.cluster_m // variant.mma_ctas
-    return copy_a, TmaCopy(b, ragged, multicast, overhang, one_half, bool(variant.operands.b_up))
+    return copy_a, copy(b, ragged, multicast, overhang, one_half, bool(variant.operands.b_up))
 
 
 def cta_mask(count: int, stride: int, index: Any, indices: int, step: int) -> Any:

@@ -92,9 +92,9 @@ def _slice_of_tile(variant: Variant, params: Params, wave: maps.LastWave, index:
 
 
 def _indices(
-    variant: Variant, params: Params, total: Any, ready: Callable[[], None]
+    variant: Variant, params: Params, total: Any, ready: Callable[[], None], source: Any
 ) -> Iterator[Any]:
-    """Yields this cluster's work indices: by a static stride, or from the atomic work counter.
+    """Yields this cluster's work indices: from `source`, by a stride, or from the work counter.
 
     A launch with one cluster per tile is a static stride that ends after one index.
     """
@@ -103,6 +103,9 @@ def _indices(
         yield current
         # Claim no work before there is room to publish it: another cluster may be free sooner.
         ready()
+        if source:
+            index.set(source.next_index(total))
+            continue
         taken = Var(current)
         with when((params.dynamic != 0) & (cute.arch.lane_idx() == 0)):
             taken.set(table.claim(params, total))
@@ -140,16 +143,19 @@ class TileQueue:
         init_barriers(self._full, _STAGES, 1)
         init_barriers(self._empty, _STAGES, self._readers * self._variant.cluster_size)
 
-    def schedule(self, params: Params) -> None:
+    def schedule(self, params: Params, source: Any = None) -> None:
         """Runs the scheduler warp: publishes every work tile, and then an end marker."""
         variant, state = self._variant, PipelineState(_STAGES)
         total, work_tile = _total(variant, params), partial(_work_tile, variant, params)
         if variant.stream_k:
             wave = maps.LastWave.of(total, params.wave, params.slices)
             total, work_tile = wave.end, partial(_slice_of_tile, variant, params, wave)
-        for index in _indices(variant, params, total, lambda: state.wait_empty(self._empty)):
+        ready = partial(state.wait_empty, self._empty)
+        for index in _indices(variant, params, total, ready, source):
             self._publish(state, work_tile(index))
         self._publish(state, WorkTile(-1, 0, 0, 0, 0, 0, 0, 0))
+        if variant.sm100 and variant.cluster_size > 1:
+            ready()  # this CTA must outlive the others' arrivals for the last tile
 
     def _publish(self, state: PipelineState, tile: WorkTile) -> None:
         entry = self._entries + state.index * _TILE_BYTES

@@ -1,8 +1,9 @@
-"""The accumulator pipeline: two buffers in tensor memory, between the MMA warp and the epilogue.
+"""The accumulator pipeline: buffers in tensor memory, between the MMA warp and the epilogue.
 
-Usually it has two stages. Where the accumulators fill tensor memory, a tile's scales overlap the
-first columns of the other accumulator. The pipeline then has one stage, which the epilogue releases
-as soon as it has read those columns: it finished with the next tile's accumulator a tile ago.
+It has a stage for each buffer. But where two accumulators fill tensor memory, a tile's scales
+overlap the first columns of the other one. The pipeline then has one stage, which the epilogue
+releases as soon as it has read those columns: it finished with the next tile's accumulator a tile
+ago.
 """
 
 from collections.abc import Iterator
@@ -11,16 +12,16 @@ from typing import Any
 
 from cutlass import cute
 
-from ..dsl.control_flow import Var, elect_one, when
+from ..dsl.control_flow import Var, elect_one, when, where
 from ..epilogue.epilogue import ReadAccumulator
 from ..epilogue.fragment import Cell, Origin, Packed, Values, pack_cells, read_cells
 from ..memory.barriers import BARRIER_BYTES, PipelineState, init_barriers
 from ..memory.layout import SmemLayout
 from . import tcgen05
 from .pair import CtaPair
-from .resources import EPILOGUE_WARPS, WARP_ROWS, TensorMemory
+from .resources import EPILOGUE_WARPS, MAX_ACCUMULATORS, WARP_ROWS, TensorMemory
 
-BARRIERS = 4
+BARRIERS = 2 * MAX_ACCUMULATORS
 
 
 class RowFragments:
@@ -41,9 +42,10 @@ class RowFragments:
         return pack_cells(layout, self.origin, values)
 
 
-def init_accumulators(barriers: Any, pair: CtaPair) -> None:
-    init_barriers(barriers, 2, 1)
-    init_barriers(barriers + 2 * BARRIER_BYTES, 2, EPILOGUE_WARPS * pair.size)
+def init_accumulators(memory: TensorMemory, barriers: Any, pair: CtaPair) -> None:
+    init_barriers(barriers, memory.buffers, 1)
+    empty = barriers + memory.buffers * BARRIER_BYTES
+    init_barriers(empty, memory.buffers, EPILOGUE_WARPS * pair.size)
 
 
 class Accumulators:
@@ -51,12 +53,21 @@ class Accumulators:
 
     def __init__(self, memory: TensorMemory, base: Any, barriers: Any, pair: CtaPair) -> None:
         self._memory, self._base, self._pair = memory, base, pair
-        self._full, self._empty = barriers, barriers + 2 * BARRIER_BYTES
-        self._state, self._column = PipelineState(1 if memory.overlapped else 2), Var(0)
+        self._full, self._empty = barriers, barriers + memory.buffers * BARRIER_BYTES
+        self._stages = 1 if memory.overlapped else memory.buffers
+        self._state, self._column = PipelineState(self._stages), Var(0)
 
     def _advance(self) -> None:
         self._state.advance()
-        self._column.set(self._memory.accumulator - self._column.get())
+        following = self._column.get() + self._memory.accumulator
+        end = self._memory.buffers * self._memory.accumulator
+        self._column.set(where(following == end, 0, following))
+
+    def drain(self) -> None:
+        """For the MMA warp, last: its CTA must outlive the other's arrivals."""
+        for _ in range(self._stages if self._pair.size > 1 else 0):
+            self._state.wait_empty(self._empty)
+            self._state.advance()
 
     @contextmanager
     def write(self, cores: tcgen05.TensorCores) -> Iterator[tuple[Any, Any]]:

@@ -4,39 +4,50 @@
     warp 4      loads a, b and block scales by TMA, multicasting what a cluster shares
     warp 5      owns tensor memory, and issues the MMAs
     warp 6      schedules tiles, in a cluster's first CTA
-    warps 7-8   gather a by cp.async, if there is an a_idx
+    warp 7      relays each full stage to the MMA warp, from a pair's second CTA or with a fence
+    warps 8-11  copy by cp.async what TMA cannot: a gathered a, and fp32 block scales
 
 Accumulators stay in tensor memory, so one tile's epilogue runs beside the next tile's MMAs.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from cutlass import Int8, Int32, cute
+from cutlass import Float32, Int8, Int32, cute
 
 from ..dsl import ptx
-from ..dsl.control_flow import elect_one, if_else, loop, when
-from ..epilogue.epilogue import Epilogue
+from ..dsl.control_flow import elect_one, if_else, loop, when, where
+from ..epilogue.epilogue import Epilogue, ReadAccumulator
 from ..epilogue.part import EpilogueWarps
 from ..epilogue.pipeline import EpiloguePipeline, epilogue_copies
 from ..formats.block_scaled import BlockScaled
 from ..memory.barriers import BARRIER_BYTES, init_barriers
 from ..memory.copy_warps import run_copy_warp
-from ..memory.layout import ALIGNMENT, COPY_WARPS
+from ..memory.layout import ALIGNMENT
 from ..memory.smem_plan import CONTROL_BYTES
 from ..memory.tma import TmaOperands
 from ..memory.tma_warp import operand_copies, run_tma_warp
 from ..params import Params
-from ..schedulers.queue import QUEUE_BYTES, TileQueue
+from ..schedulers.launch_control import LAUNCH_CONTROL_BYTES, LaunchControl
+from ..schedulers.queue import QUEUE_BYTES, TileQueue, WorkTile
 from ..variant import Variant
 from . import tcgen05
 from .accumulators import BARRIERS, Accumulators, RowFragments, init_accumulators
 from .mainloop import UmmaPipeline, multiply, relay
-from .pair import CtaPair
-from .resources import EPILOGUE_WARPS, WARP_ROWS, TensorMemory, plan_smem
+from .promotion import Promotion
+from .resources import EPILOGUE_WARPS, WARP_ROWS, TensorMemory, needs_fence, plan_smem, promotes
 from .scales import Scales, describe_scales
 
-_TMA_WARP, _MMA_WARP, _SCHEDULER_WARP, _FIRST_COPY_WARP = range(EPILOGUE_WARPS, EPILOGUE_WARPS + 4)
+_TMA_WARP, _MMA_WARP, _SCHEDULER_WARP, _RELAY_WARP = range(EPILOGUE_WARPS, EPILOGUE_WARPS + 4)
+_FIRST_COPY_WARP = _RELAY_WARP + 1
+
+
+def _zero_if_empty(read: ReadAccumulator, tile: WorkTile) -> ReadAccumulator:
+    """No MMA writes the accumulator of an empty group whose K is contiguous."""
+    return lambda *span: {
+        cell: where(tile.k_size > 0, value, 0.0, Float32) for cell, value in read(*span).items()
+    }
 
 
 class Sm100Kernel:
@@ -47,16 +58,18 @@ class Sm100Kernel:
         assert smem
         self.variant, self._smem = variant, smem
         self._memory, self._cores = TensorMemory.of(variant), tcgen05.TensorCores(variant)
-        self._warps = _FIRST_COPY_WARP + (COPY_WARPS if variant.uses_copy_warps else 0)
-        # Past 8 warps, the epilogue needs the others' registers. Only whole warpgroups reallocate.
+        self._warps = _FIRST_COPY_WARP + (variant.copy_warps if variant.uses_copy_warps else 0)
+        # Past 8 warps, the epilogue needs the others' registers.
         self._moves_registers = self._warps > 8
-        self.threads = 32 * (12 if self._moves_registers else self._warps)
+        self.threads = 32 * self._warps
         self.shared_memory = smem.bytes
         operands = operand_copies(variant)
         self.tma_copies = TmaOperands(*operands, *epilogue_copies(smem.buffers))
 
         # Offsets among the control words, which begin with the tile queue.
-        self._accumulators_at = QUEUE_BYTES + 2 * smem.stages * BARRIER_BYTES
+        self._pipeline_at = QUEUE_BYTES + LAUNCH_CONTROL_BYTES
+        barriers = UmmaPipeline.BARRIERS * smem.stages
+        self._accumulators_at = self._pipeline_at + barriers * BARRIER_BYTES
         self._inputs_at = self._accumulators_at + BARRIERS * BARRIER_BYTES
         self._inputs = EPILOGUE_WARPS * smem.buffers.load_stages
         self._allocation_at = self._inputs_at + self._inputs * BARRIER_BYTES
@@ -104,18 +117,22 @@ class Sm100Kernel:
         variant, smem = self.variant, self._smem
         self._base = Int32(cute.arch.get_dyn_smem(Int8, ALIGNMENT).toint())
         self._control = control = self._base + smem.control_at
-        self._pair = CtaPair(variant)
         self._queue = TileQueue(variant, control, readers=self._warps - 1)
-        self._pipeline = UmmaPipeline(variant, smem.stages, self._base, control + QUEUE_BYTES)
+        self._pipeline = UmmaPipeline(variant, smem.stages, self._base, control + self._pipeline_at)
+        self._pair, self._source = self._pipeline.pair, None
+        if variant.launch_control:
+            self._source = LaunchControl(control + QUEUE_BYTES, variant.cluster_size)
         with when(warp == _TMA_WARP), elect_one():
             for descriptor in descriptors:
                 ptx.asm("prefetch.tensormap [$0];", descriptor)
         with when(warp == _MMA_WARP):
-            self._pipeline.init_for(self._pair)
+            self._pipeline.init_barriers()
         with when(warp == _SCHEDULER_WARP):
             self._queue.init()
+            if self._source:
+                self._source.init()
         with when(warp == 0):
-            init_accumulators(control + self._accumulators_at, self._pair)
+            init_accumulators(self._memory, control + self._accumulators_at, self._pair)
             init_barriers(control + self._inputs_at, self._inputs, 1)
         # Every barrier is initialised before it is signalled, and a pair runs before it allocates.
         cute.arch.mbarrier_init_fence()
@@ -140,12 +157,16 @@ class Sm100Kernel:
         with when(warp == _TMA_WARP):
             self._load(params, descriptors, scales)
         with when(warp == _MMA_WARP):
-            self._multiply(scales)
+            issue = partial(multiply, self._pipeline, scales, self._accumulators())
+            self._run_where(self._pair.leads, issue)
+        with when(warp == _RELAY_WARP):
+            second = self._pair.size > 1 and ~self._pair.leads
+            self._run_where(needs_fence(self.variant) or second, partial(relay, self._pipeline))
         first_cta = (cute.arch.block_idx()[0] & (self.variant.cluster_size - 1)) == 0
         with when((warp == _SCHEDULER_WARP) & first_cta):
-            self._queue.schedule(params)
+            self._queue.schedule(params, self._source)
         if self.variant.uses_copy_warps:
-            with when((warp >= _FIRST_COPY_WARP) & (warp < self._warps)):
+            with when(warp >= _FIRST_COPY_WARP):
                 run_copy_warp(self._pipeline, params, self._queue, warp - _FIRST_COPY_WARP)
 
     def _load(self, params: Params, descriptors: TmaOperands, scales: Scales | None) -> None:
@@ -157,13 +178,15 @@ class Sm100Kernel:
             state.wait_empty(pipeline.empty)
             state.advance()
 
-    def _multiply(self, scales: Scales | None) -> None:
-        leader, second = if_else(self._pair.leads)
-        with leader:
-            multiply(self._pipeline, scales, self._accumulators(), self._queue)
-        with second:
-            if self._pair.size > 1:
-                relay(self._pipeline, self._pair, self._queue)
+    def _run_where(self, condition: Any, role: Callable[[TileQueue], None]) -> None:
+        """In the other CTAs the warp only reads the queue, which waits for all its readers."""
+        active, idle = if_else(condition)
+        with active:
+            if condition is not False:
+                role(self._queue)
+        with idle:
+            for _ in self._queue if condition is not True else ():
+                pass
 
     def _finish(self, warp: Any, params: Params, descriptors: TmaOperands) -> None:
         smem, buffers = self._smem, self._smem.buffers
@@ -174,9 +197,14 @@ class Sm100Kernel:
         warps = EpilogueWarps(cute.arch.lane_idx(), 1, EPILOGUE_WARPS, bias, RowFragments(), stores)
         epilogue = Epilogue(buffers, warps, params, descriptors)
         accumulators = self._accumulators()
+        promotion = Promotion(self._pipeline, accumulators, warp)
         for tile in self._queue:
             part = epilogue.begin(tile, warp * WARP_ROWS)
+            if promotes(self.variant):
+                epilogue.finish(part, promotion.run(tile))
+                continue
             scaled = self.variant.format.load_epilogue_scales(self.variant, params, part)
             with accumulators.read(warp, idle=part.rows <= 0) as read:
+                read = _zero_if_empty(read, tile) if self.variant.k_major_groups else read
                 epilogue.finish(part, partial(scaled, read) if scaled else read)
         stores.wait_stores()

@@ -1,49 +1,73 @@
-"""The MMA warp, and the mainloop's pipeline on Blackwell.
+"""The MMA warp and the relay warp, and the mainloop's pipeline on Blackwell.
 
-Each CTA of a pair fills its own stage behind its own full barrier, by TMA or by gather alike. The
-second CTA's MMA warp issues nothing: it forwards each completion, as one more arrival at the
-leader's full barrier. tcgen05.commit then arrives at the empty barriers of the whole cluster.
+Each CTA of a pair fills its own stage behind its own full barrier. The second CTA's relay warp
+forwards each completion, as one more arrival at the leader's. tcgen05.commit then arrives at the
+empty barriers of the whole cluster.
+
+A stage that is gathered or masked needs a proxy fence, which would stall the MMA warp. So every
+CTA's relay warp takes that on, and the MMA warp waits for them at a ready barrier instead.
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 from cutlass import Int32, cute
 
 from ..dsl.control_flow import elect_one, loop, when, where
-from ..memory.barriers import PipelineState, init_barriers
-from ..memory.layout import COPY_WARPS
+from ..memory.barriers import BARRIER_BYTES, PipelineState, init_barriers
+from ..memory.group_edges import GroupEdges
+from ..memory.layout import SCALE_RUN
 from ..memory.pipeline import MainloopPipeline
 from ..schedulers.queue import WorkTile
+from ..variant import Variant
 from . import encoding, tcgen05
 from .accumulators import Accumulators
 from .pair import CtaPair
-from .resources import MMA_K_BYTES
+from .resources import MMA_K_BYTES, needs_fence, promotes
 from .scales import Scales
 
 
 class UmmaPipeline(MainloopPipeline):
-    def init_for(self, pair: CtaPair) -> None:
-        variant = self.variant
-        arrivals = 1 + (32 * COPY_WARPS if variant.uses_copy_warps else 0)
-        init_barriers(self.full, self.stages, arrivals + Int32(pair.leads) * (pair.size - 1))
+    BARRIERS = 3  # of each stage
+
+    def __init__(self, variant: Variant, stages: int, base: Any, barriers: Any) -> None:
+        super().__init__(variant, stages, base, barriers)
+        self.pair = CtaPair(variant)
+        self.ready = self.empty + stages * BARRIER_BYTES if needs_fence(variant) else self.full
+        # Promotion reads a K tile's scales after its stage is released, by up to the accumulators.
+        self.scale_stages += SCALE_RUN
+
+    def init_barriers(self) -> None:
+        variant, pair = self.variant, self.pair
+        arrivals = 1 + (32 * variant.copy_warps if variant.uses_copy_warps else 0)
+        if needs_fence(variant):
+            init_barriers(self.ready, self.stages, pair.size)
+        else:
+            arrivals += Int32(pair.leads) * (pair.size - 1)
+        init_barriers(self.full, self.stages, arrivals)
         init_barriers(self.empty, self.stages, variant.cluster_size // pair.size)
 
     def k_tiles(self, tile: WorkTile) -> Any:
-        """An empty group multiplies one stage of zeros, which clears its accumulator."""
+        """Where TMA clips K, an empty group multiplies a stage of zeros, to clear its result."""
         k_tiles = super().k_tiles(tile)
-        may_be_empty = self.variant.grouping == "cu_seqlens_k"
-        return where(k_tiles > 0, k_tiles, 1) if may_be_empty else k_tiles
+        clipped = self.variant.grouping == "cu_seqlens_k" and not self.variant.k_major_groups
+        return where(k_tiles > 0, k_tiles, 1) if clipped else k_tiles
 
 
-def relay(pipeline: UmmaPipeline, pair: CtaPair, tiles: Iterable[WorkTile]) -> None:
-    """Runs the MMA warp of a pair's second CTA."""
-    state = PipelineState(pipeline.stages)
+def relay(pipeline: UmmaPipeline, tiles: Iterable[WorkTile]) -> None:
+    """Runs the relay warp."""
+    variant, state = pipeline.variant, PipelineState(pipeline.stages)
     for tile in tiles:
+        edges = GroupEdges(pipeline, tile) if variant.k_major_groups else None
         for _ in loop(pipeline.k_tiles(tile)):
-            pipeline.wait_full(state)
+            state.wait_full(pipeline.full)
+            if edges:
+                edges.mask(state.index)
+            if needs_fence(variant):
+                cute.arch.fence_view_async_shared()
             cute.arch.sync_warp()  # no lane is still waiting when the stage comes round again
-            pair.arrive(state.barrier(pipeline.full))
+            pipeline.pair.publish(state.barrier(pipeline.ready))
             state.advance()
 
 
@@ -70,27 +94,35 @@ def multiply(
     cores = tcgen05.TensorCores(variant)
     everyone = (1 << variant.cluster_size) - 1 if variant.cluster_size > 1 else None
     k_blocks = range(0, variant.tile_k, MMA_K_BYTES // pipeline.a.item_bytes)
+    promoted = promotes(variant)
 
     def issue(tile: WorkTile, k_tile: Any, acc: Any, scales_at: Any) -> None:
         if scales:
             scales.copy(cores, state.index, scales_at)
         for k_block, k in enumerate(k_blocks):
             a, b = _operands(pipeline, state.index, k)
-            accumulate = True if k_block else k_tile > 0
+            accumulate = k_block > 0 if promoted or k_block else k_tile > 0
             if not scales:
                 cores.multiply(acc, a, b, accumulate)
                 continue
-            # Past K the operands are zeros, but a caller's padding of the scales may be NaN.
-            with when(k_tile * variant.tile_k + k < tile.k_size if k_block else True):
+            # Outside the tile's range of K the operands are zeros, but the scales may be NaN.
+            start = k_tile * variant.tile_k + k
+            inside = start < tile.k_size if k_block else True
+            if variant.k_major_groups:
+                start = start + pipeline.first_k(tile) - tile.first_k
+                inside, accumulate = (start < tile.k_size) & (start > -MMA_K_BYTES), start > 0
+            with when(inside):
                 cores.multiply(acc, a, b, accumulate, *scales.of_k_block(scales_at, k_block))
 
     for tile in tiles:
-        with accumulators.write(cores) as (acc, scales_at):
+        with nullcontext() if promoted else accumulators.write(cores) as whole:
             for k_tile in loop(pipeline.k_tiles(tile)):
-                pipeline.wait_full(state)
-                cute.arch.sync_warp()
-                tcgen05.after_sync()
-                with elect_one():
-                    issue(tile, k_tile, acc, scales_at)
-                    cores.commit(state.barrier(pipeline.empty), everyone)
+                with nullcontext(whole) if whole else accumulators.write(cores) as (acc, scales_at):
+                    # No tcgen05.fence: a stage is written by no tcgen05 instruction.
+                    pipeline.pair.acquire(state.barrier(pipeline.ready), state.phase)
+                    cute.arch.sync_warp()
+                    with elect_one():
+                        issue(tile, k_tile, acc, scales_at)
+                        cores.commit(state.barrier(pipeline.empty), everyone)
                 state.advance()
+    accumulators.drain()

@@ -4,7 +4,8 @@ from typing import Any
 
 from cutlass import Int32, cute
 
-from ..memory.barriers import arrive, arrive_at
+from ..dsl import ptx
+from ..memory.barriers import arrive, arrive_at, barrier_at
 from ..variant import Variant
 
 
@@ -24,3 +25,27 @@ class CtaPair:
             arrive_at(barrier, self._leader)
         else:
             arrive(barrier)
+
+    def publish(self, barrier: Any) -> None:
+        """As `arrive`, and releases this CTA's shared memory to the leader.
+
+        A plain release at cluster scope would become a GPU-wide fence.
+        """
+        if self.size > 1:
+            ptx.asm("fence.release.sync_restrict::shared::cta.cluster;")
+            arrive_at(barrier, self._leader, ".relaxed.cluster")
+        else:
+            arrive(barrier)
+
+    def acquire(self, barrier: Any, phase: Any) -> None:
+        """The leader's wait for `publish`."""
+        if self.size == 1:
+            cute.arch.mbarrier_wait(barrier_at(barrier), phase)
+            return
+        text = (
+            "{ .reg .pred p; again:\n"
+            "mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 p, [$0], $1;\n"
+            "@!p bra again; }\n"
+            "fence.acquire.sync_restrict::shared::cluster.cluster;"
+        )
+        ptx.asm(text, Int32(barrier), Int32(phase))

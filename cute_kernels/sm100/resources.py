@@ -5,7 +5,8 @@ from functools import cache
 
 from ..epilogue.buffers import EpilogueBuffers
 from ..formats.block_scaled import BlockScaled
-from ..memory.layout import operand_layouts
+from ..formats.fp8_blocks import Fp8Blocks
+from ..memory.layout import operand_layouts, scale_bytes
 from ..memory.smem_plan import SHARED_MEMORY, SmemPlan
 from ..variant import FP4_PAIR, ITEM_BYTES, Variant
 
@@ -16,9 +17,21 @@ EPILOGUE_WARPS = CTA_ROWS // WARP_ROWS
 STAGE_K_BYTES = 128
 MMA_K_BYTES = 32
 MAX_STAGES = 12
+MAX_ACCUMULATORS = 4
+_PROMOTED_COLUMNS = 128  # that a thread has registers for
 
 # An atom is four scales for each of 128 rows. A strip is all the atoms of those rows.
 ATOM_ROWS, ATOM_BYTES, ATOM_COLUMNS = 128, 512, 4
+
+
+def promotes(variant: Variant) -> bool:
+    """Whether the epilogue warps scale each K tile's product, and sum those in registers."""
+    return isinstance(variant.format, Fp8Blocks)
+
+
+def needs_fence(variant: Variant) -> bool:
+    """Whether anything but TMA writes the operands in shared memory."""
+    return bool(variant.operands.a_idx or variant.k_major_groups)
 
 
 def scale_atoms(variant: Variant) -> int:
@@ -35,23 +48,25 @@ def stage_atoms(variant: Variant) -> int:
 
 @dataclass(frozen=True)
 class TensorMemory:
-    """Two accumulators, side by side, and the scales of one stage."""
+    """The accumulators, side by side, and the scales of one stage."""
 
     accumulator: int  # in columns, like the rest
     scales: int
+    buffers: int  # how many accumulators
 
     @staticmethod
     def of(variant: Variant) -> "TensorMemory":
-        return TensorMemory(variant.tile_n, stage_atoms(variant) * ATOM_COLUMNS)
+        buffers = MAX_ACCUMULATORS if promotes(variant) else 2
+        return TensorMemory(variant.tile_n, stage_atoms(variant) * ATOM_COLUMNS, buffers)
 
     @property
     def overlapped(self) -> bool:
         """Whether scales have no room of their own, and borrow the other accumulator's start."""
-        return 2 * self.accumulator + self.scales > TENSOR_COLUMNS
+        return self.buffers * self.accumulator + self.scales > TENSOR_COLUMNS
 
     @property
     def allocated(self) -> int:
-        used = 2 * self.accumulator + (0 if self.overlapped else self.scales)
+        used = self.buffers * self.accumulator + (0 if self.overlapped else self.scales)
         return 1 << (used - 1).bit_length()
 
 
@@ -65,8 +80,10 @@ def _subtile_widths(variant: Variant) -> list[int]:
 def plan_smem(variant: Variant) -> SmemPlan | None:
     """The best partition of shared memory, or None if two stages do not fit."""
     operands = sum(layout.bytes for layout in operand_layouts(variant))
+    stage = operands + stage_atoms(variant) * ATOM_BYTES + scale_bytes(variant)
+    ahead = 2 * scale_bytes(variant)  # see `UmmaPipeline.scale_stages`
     options = (
-        SmemPlan(stages, operands + stage_atoms(variant) * ATOM_BYTES, buffers, EPILOGUE_WARPS)
+        SmemPlan(stages, stage, buffers, EPILOGUE_WARPS, ahead)
         for cols in _subtile_widths(variant)
         for inputs in ((1, 2, 3) if variant.operands.c else (0,))
         for outputs in (1, 2)
@@ -91,6 +108,8 @@ def _tile_reason(variant: Variant) -> str | None:
         return "tile_n must be 64, 128, 192 or 256"
     if variant.tile_k * ITEM_BYTES[variant.operands.a.dtype] != STAGE_K_BYTES:
         return f"tile_k must be {STAGE_K_BYTES} bytes deep"
+    if promotes(variant) and variant.tile_n > _PROMOTED_COLUMNS:
+        return "tile_n must be 64 or 128 with fp32 block scales"
     scaled = isinstance(variant.format, BlockScaled)
     if scaled and variant.tile_n % ATOM_ROWS:
         return "tile_n must be 128 or 256 with block scales"

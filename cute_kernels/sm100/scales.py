@@ -14,7 +14,7 @@ from cutlass.experimental.cuda import TensorMapSwizzle, create_tensor_map_tiled
 
 from ..memory.barriers import PipelineState, barrier_at
 from ..memory.pipeline import MainloopPipeline
-from ..memory.tma import load_box
+from ..memory.tma import limit_to_backing, load_box
 from ..memory.tma_warp import cta_mask
 from ..params import Params
 from ..schedulers.queue import WorkTile, cluster_position
@@ -43,7 +43,7 @@ def describe_scales(variant: Variant, params: Params) -> list[Any]:
 
     def describe(address: Any, group: Any, pitch: Any, strips: Any, multicast: int) -> Any:
         sizes = (_LINE_BYTES, pitch // _LINE_BYTES, strips, params.groups)
-        return create_tensor_map_tiled(
+        descriptor = create_tensor_map_tiled(
             address,
             Uint8,
             [Int64(size) for size in sizes],
@@ -51,6 +51,8 @@ def describe_scales(variant: Variant, params: Params) -> list[Any]:
             [_LINE_BYTES, _lines(variant) // multicast, 1, 1],
             swizzle=TensorMapSwizzle.none,
         )
+        limit_to_backing(descriptor, (params.groups - 1) * group + strips * pitch)
+        return descriptor
 
     of_a = _strips(params.m) + (params.groups - 1 if variant.grouping == "cu_seqlens_m" else 0)
     of_b = 2 * _strips(params.n >> 1) if _halves(variant) else _strips(params.n)

@@ -18,11 +18,10 @@ from ..epilogue.buffers import WARPGROUP_THREADS
 from ..formats.fp8_blocks import SCALE_COLUMNS, Fp8Blocks
 from ..formats.fp8_rowwise import Fp8Rowwise
 from ..memory.barriers import PipelineState
+from ..memory.group_edges import GroupEdges
 from ..memory.pipeline import MainloopPipeline
 from ..params import Params
 from ..schedulers.queue import WorkTile
-from ..variant import ITEM_BYTES
-from .group_edges import GroupEdges
 from .mainloop import Mainloop, clear
 from .resources import BLOCK_ROWS, CONSUMERS
 
@@ -123,18 +122,14 @@ class RowwiseMainloop(_PromotingMainloop):
         """Loads the scales. The mainloop hides the latency."""
         super().begin(params, tile)
         variant, self._row_scales = self._pipeline.variant, {}
-        format, a_idx = variant.format, variant.operands.a_idx
+        format = variant.format
         assert isinstance(format, Fp8Rowwise)
         self._column_scale = format.column_scales(variant, params, tile, cute.arch.lane_idx())
         top = tile.m * variant.tile_m + self._first_row + self._fragments.origin.row
         for block, r in product(range(len(self._a)), _ROWS):
             row = top + block * BLOCK_ROWS + r
             row, exists = tile.first_row + row, row < tile.rows
-            if a_idx:
-                address = params.addresses.a_idx + params.strides.a_idx.row * row
-                row = ptx.load_global(address, ITEM_BYTES[a_idx.dtype], exists, otherwise=-1)
-                exists = (row >= 0) & (row < params.source_rows)
-            self._row_scales[block, r] = format.row_scale(params, tile, row, exists)
+            self._row_scales[block, r] = format.row_scale(variant, params, tile, row, exists)
 
     def _multiply(self, blocks: int, k_tiles: Any, on_issued: Callable[[], None]) -> None:
         super()._multiply(blocks, k_tiles, on_issued)

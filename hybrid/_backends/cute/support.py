@@ -1,14 +1,31 @@
 """What no CuTe kernel can run, whatever its tensor cores multiply. No DSL import."""
 
 from hybrid._core.problem import TMA_ALIGNMENT, Epilogue, Grouping, Problem
+from hybrid.cute_kernels.formats.base import Format
 from hybrid.cute_kernels.formats.block_scaled import Mxfp8Output
-from hybrid.cute_kernels.formats.fp8_blocks import Fp8BlockOutput
+from hybrid.cute_kernels.formats.fp8_blocks import Fp8BlockOutput, Fp8Blocks
+from hybrid.cute_kernels.formats.fp8_rowwise import Fp8Rowwise
 from hybrid.cute_kernels.schedulers.maps import MAX_SEARCH, MAX_TILES
 
 OUTPUT_FORMATS = {each.name: each for each in (Fp8BlockOutput(), Mxfp8Output())}
 TMA_OPERANDS = ("a", "b", "b_up", "c", "out", "postact")
 _MAX_EXTENT = 2**31 - 2**12  # coordinates are Int32, and a cluster's tile may overhang
 _MAX_GATHERED_BYTES = 2**35
+
+
+def fp8_format(problem: Problem) -> Format | str:
+    """For two FP8 operands with fp32 scales; or else why there is none."""
+    assert problem.a_format and problem.b_format
+    if problem.grouping is Grouping.VARLEN_K and problem.layouts.a_idx:
+        return "FP8 operands cannot be gathered along K"
+    if not (problem.a_format.block_k or problem.b_format.block_k):
+        return Fp8Rowwise()
+    if problem.b_format.block_rows == 1:
+        return Fp8Blocks("column")
+    # A tile's up columns start half of N on, which may be in the middle of a block.
+    fused = problem.has_halves and problem.epilogue is Epilogue.ACT and not problem.layouts.b_up
+    straddles = fused and problem.n % 128
+    return Fp8Blocks("column" if problem.b_format.block_rows and straddles else "block")
 
 
 def _required_major(problem: Problem, name: str) -> bool | None:

@@ -111,7 +111,7 @@ def product(a, b):
         (family("mxfp8"), {"cluster_m": 8}, "at most 4 CTAs"),
         (family("mxfp8"), {"tile_n": 192}, "128 or 256 with block scales"),
         (family("mxfp8_act"), {"tile_n": 128}, "must be 256"),
-        (product("fp8_1x128", "fp8_128x128"), {}, "no fp32 scales"),
+        (product("fp8_1x128", "fp8_128x128"), {"tile_n": 256}, "64 or 128 with fp32"),
         (product("mxfp8", "mxfp4"), {}, "no MMA multiplies mxfp8 by mxfp4"),
         (lambda: ops.gemm(x(64, 512), q("mxfp4", 256, 512).T), {}, "only if both are quantized"),
         (lambda: ops.gemm(q("nvfp4", 64, 48), q("nvfp4", 64, 48).T), {}, "multiple of 16 bytes"),

@@ -1,12 +1,13 @@
 """The adapter of the Blackwell kernel."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from hybrid._backends import Launch, cute
 from hybrid._backends.cute import support
 from hybrid._backends.global_scales import folded, with_folding
 from hybrid._core.device import Device
-from hybrid._core.problem import Problem
+from hybrid._core.problem import Grouping, Problem
 from hybrid.config import GemmConfig
 from hybrid.cute_kernels.variant import Variant
 
@@ -46,5 +47,10 @@ def plan(problem: Problem, device: Device, config: GemmConfig) -> Launch:
     architecture = cute.target("cute_sm100", device)
     assert architecture
     kernel, plain = variant(problem, config), folded(problem)
+    # Launch control cannot leave SMs free, and ragged rows would pad its grid.
+    whole_gpu = problem.sm_count >= device.sm_count
+    if config.dynamic and whole_gpu and problem.grouping is Grouping.BATCH:
+        kernel = replace(kernel, launch_control=True)
+        config = replace(config, persistent=False, dynamic=False)
     multiply = launch.plan(lowered(plain), kernel, config, device, architecture.name)
     return with_folding(problem, formats.with_lowering(plain, multiply))

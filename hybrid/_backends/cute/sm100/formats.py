@@ -4,17 +4,18 @@ The kernel counts K in bytes, and reads block scales in M32x4 order.
 """
 
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from hybrid._backends import FixedLaunch, Launch, adapter, for_each_size
+from hybrid._backends.cute.support import fp8_format
 from hybrid._core.formats import FP32, Format, swizzled_shape
 from hybrid._core.operands import Operands
 from hybrid._core.problem import Epilogue, Grouping, Matrix, Problem
 from hybrid.cute_kernels.formats import base
 from hybrid.cute_kernels.formats.block_scaled import BlockScaled
-from hybrid.cute_kernels.formats.fp8_rowwise import Fp8Rowwise
 from hybrid.cute_kernels.sm100.resources import ATOM_BYTES, MMA_K_BYTES
 
 
@@ -28,12 +29,12 @@ def unsupported_reason(problem: Problem) -> str | None:
         return None if half else f"the operands are {x.a.dtype}, not bfloat16 or float16"
     if not a:
         return "the tensor cores take quantized operands only if both are quantized"
-    if any(format.scale is FP32 and format.block_k for format in (a, b)):
-        return "the tensor cores have no fp32 scales, so those cannot change along K"
+    if a.scale is b.scale is FP32:
+        return reason if isinstance(reason := fp8_format(problem), str) else None
     if (a.scale, a.block_k, a.element.per_byte) != (b.scale, b.block_k, b.element.per_byte):
         return f"no MMA multiplies {a.name} by {b.name}"
-    if problem.grouping is Grouping.VARLEN_K or x.a_idx:
-        return "cu_seqlens_k and a_idx need 16-bit operands"
+    if problem.grouping is Grouping.VARLEN_K and (x.a_idx or a.element.per_byte > 1):
+        return "under cu_seqlens_k, quantized operands must be FP8 and not gathered"
     if problem.swizzled_scales:
         if not (x.a_scales.aligned and x.b_scales.aligned):
             return "the scales do not start on a 16-byte boundary"
@@ -45,11 +46,13 @@ def unsupported_reason(problem: Problem) -> str | None:
 def kernel_format(problem: Problem) -> base.Format:
     if (format := problem.b_format) is None:
         return base.UNSCALED
-    return BlockScaled(format.scale.name, format.block_k) if format.block_k else Fp8Rowwise()
+    if format.scale is FP32:
+        return cast(base.Format, fp8_format(problem))
+    return BlockScaled(format.scale.name, cast(int, format.block_k))
 
 
 def _block_scaled(problem: Problem) -> Format | None:
-    return problem.a_format if problem.a_format and problem.a_format.block_k else None
+    return problem.a_format if problem.a_format and problem.a_format.scale is not FP32 else None
 
 
 def _plain_scales(problem: Problem) -> list[tuple[tuple[int, ...], tuple[int, ...], int]]:
@@ -58,6 +61,8 @@ def _plain_scales(problem: Problem) -> list[tuple[tuple[int, ...], tuple[int, ..
     Where gate and up are halves, each half of b is swizzled on its own.
     """
     a, b = problem.layouts.a_scales, problem.layouts.b_scales.transposed
+    if problem.layouts.a_idx:  # they are gathered first
+        a = Matrix(a.dtype, problem.m, a.cols, 0, a.cols, 1)
     if problem.layouts.b_scales_up:  # they are concatenated first
         b = Matrix(b.dtype, problem.n, b.cols, b.group_stride and problem.n * b.cols, b.cols, 1)
     halves = 2 if problem.has_halves and problem.epilogue is Epilogue.ACT else 1
@@ -106,12 +111,23 @@ def with_lowering(problem: Problem, launch: Launch) -> Launch:
                 b = torch.cat(
                     [layout.view(half, matrices) for half in (b, x.b_scales_up)], 1
                 ).contiguous()
-            a, b = _swizzle(x.a_scales, *of_a, offsets), _swizzle(b, *of_b, None)
+            a = _gathered(sized, x) if sized.layouts.a_idx else x.a_scales
+            a, b = _swizzle(a, *of_a, offsets), _swizzle(b, *of_b, None)
             launch(x._replace(a_scales=a, b_scales=b), sizes)
 
         return run
 
     return for_each_size(problem, plan_size) if _block_scaled(problem) else launch
+
+
+def _gathered(problem: Problem, x: Operands) -> Tensor:
+    """The scales of a's gathered rows. An index out of range reads zeros, so it gets no NaN."""
+    scales = problem.layouts.a_scales.view(x.a_scales, 1)[0]
+    index = problem.layouts.a_idx.view(x.a_idx, 1)[0, 0]
+    if len(scales) == 0:
+        return scales.new_zeros(len(index), scales.shape[1])
+    rows = index.clamp(0, len(scales) - 1)
+    return (scales.index_select(0, rows) * (rows == index)[:, None]).contiguous()
 
 
 def _swizzle(

@@ -31,7 +31,7 @@ def _configured(needed: Variant, config: GemmConfig) -> Variant:
     variant = configured(needed, config)
     ctas = 2 if variant.tile_m == 2 * resources.CTA_ROWS else 1
     tile_k = variant.tile_k // _values_per_item(needed)
-    return replace(variant, tile_m=variant.tile_m // ctas, tile_k=tile_k, mma_ctas=ctas)
+    return replace(variant, tile_m=variant.tile_m // ctas, tile_k=tile_k, mma_ctas=ctas, sm100=True)
 
 
 def variant(problem: Problem, config: GemmConfig) -> Variant:

@@ -2,13 +2,12 @@
 
 import torch
 
+from hybrid._backends.cute.support import fp8_format
 from hybrid._backends.cute.variant import dtype_name
 from hybrid._core.formats import E2M1, E4M3, FP32
 from hybrid._core.problem import Epilogue, Grouping, Problem
 from hybrid.cute_kernels.formats.base import UNSCALED, Format
 from hybrid.cute_kernels.formats.fp4_weights import Fp4Weights
-from hybrid.cute_kernels.formats.fp8_blocks import Fp8Blocks
-from hybrid.cute_kernels.formats.fp8_rowwise import Fp8Rowwise
 from hybrid.cute_kernels.formats.fp8_weights import Fp8Weights, Mxfp8Weights
 
 
@@ -31,20 +30,6 @@ def _mixed_input(problem: Problem) -> Format | str:
     return kind(b.scale.name, b.block_k, skewed=not in_words)
 
 
-def _fp8(problem: Problem) -> Format | str:
-    assert problem.a_format and problem.b_format
-    if problem.grouping is Grouping.VARLEN_K and problem.layouts.a_idx:
-        return "FP8 operands cannot be gathered along K"
-    if not (problem.a_format.block_k or problem.b_format.block_k):
-        return Fp8Rowwise()
-    if problem.b_format.block_rows == 1:
-        return Fp8Blocks("column")
-    # A tile's up columns start half of N on, which may be in the middle of a block.
-    fused = problem.has_halves and problem.epilogue is Epilogue.ACT and not problem.layouts.b_up
-    straddles = fused and problem.n % 128
-    return Fp8Blocks("column" if problem.b_format.block_rows and straddles else "block")
-
-
 def kernel_format(problem: Problem) -> Format | str:
     """Or else why there is none."""
     a, b = problem.a_format, problem.b_format
@@ -56,5 +41,5 @@ def kernel_format(problem: Problem) -> Format | str:
     if a is None:
         return _mixed_input(problem)
     if a.scale is b.scale is FP32:
-        return _fp8(problem)
+        return fp8_format(problem)
     return "the tensor cores take quantized operands only if both are FP8 with fp32 scales"

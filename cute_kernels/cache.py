@@ -87,6 +87,17 @@ def _load(variant: Variant, arch: str) -> None:
             _loaded[variant, arch] = _fetch(variant, arch)
 
 
+def write_ptx(variant: Variant, arch: str, folder: Path) -> None:
+    """Compiles the kernel again, unless `folder` has its PTX."""
+    path, shape = entry(variant, arch), f"{variant.tile_m}x{variant.tile_n}x{variant.tile_k}"
+    ptx = folder / f"{variant.epilogue}-{variant.grouping}-{shape}-{path.stem[:20]}.ptx"
+    with FileLock(path.with_suffix(".lock")), tempfile.TemporaryDirectory() as scratch:
+        if not ptx.exists():
+            compile_kernel(variant, arch, f"--keep-ptx --dump-dir {scratch}")
+            (dumped,) = Path(scratch).glob("*.ptx")
+            ptx.write_text(f"// {variant}\n{dumped.read_text().rstrip(chr(0))}")
+
+
 def load_kernel(variant: Variant, arch: str) -> Any:
     """The function that `launch.compile_kernel` describes. Needs no GPU.
 

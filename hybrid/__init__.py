@@ -11,6 +11,7 @@ since saved objects name them.
 from . import integrations, ops
 from ._autograd.checkpoint import checkpoint_ops
 from ._autograd.explain import explain
+from ._autograd.precompile import precompile
 from ._core.settings import batch_invariant, use_backend
 from ._plan.autotune import autotune
 from .activation import Activation
@@ -29,5 +30,6 @@ __all__ = [
     "explain",
     "integrations",
     "ops",
+    "precompile",
     "use_backend",
 ]

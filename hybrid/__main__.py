@@ -11,6 +11,7 @@ from . import __version__
 from ._cli import compile, demo, info, selftest
 from ._core.activations import ACTIVATIONS
 from ._core.architectures import ARCHITECTURES
+from ._core.formats import NAMES
 
 
 def _positive(text: str) -> int:
@@ -24,6 +25,12 @@ def _size(text: str) -> compile.Size:
     if len(numbers) not in (3, 5):
         raise argparse.ArgumentTypeError(f"{text} has {len(numbers)} numbers; expected 3 or 5")
     return compile.Size(*numbers)
+
+
+def _formats(text: str) -> str:
+    if text != "none" and not (set(names := text.split(":")) <= set(NAMES) and len(names) <= 2):
+        raise argparse.ArgumentTypeError(f"{text} is not none, or one or two of {', '.join(NAMES)}")
+    return text
 
 
 def _folder(text: str) -> Path:
@@ -51,6 +58,14 @@ def _add_compile_options(parser: argparse.ArgumentParser) -> None:
             default=default,
             help=f"default: {' '.join(default)}",
         )
+    parser.add_argument(
+        "--formats",
+        nargs="+",
+        type=_formats,
+        metavar="WEIGHTS[:ACTIVATIONS]",
+        help="default: none, which is 16 bits, and on Blackwell also the block-scaled formats",
+    )
+    parser.add_argument("--pairs", action="store_true", help="for w1=(gate, up)")
     parser.add_argument("--bias", action="store_true", help="for layers that have biases")
     parser.add_argument(
         "--sizes",
@@ -82,6 +97,7 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> None:
     given = _parser().parse_args()
     if given.command == "compile":
+        given.formats = given.formats or compile.default_formats(given.arch)
         layers = {field.name: getattr(given, field.name) for field in fields(compile.Workload)}
         compile.run(
             given.arch, compile.Workload(**layers), given.sm_count, given.jobs, given.ptx_dir

@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 from hybrid import _backends
+from hybrid._core.device import dry_run
 from hybrid._plan import cache
 
 
@@ -30,6 +31,8 @@ def log_launches(monkeypatch, *, run):
             return getattr(adapter(self.name), attribute)
 
         def plan(self, problem, device, config):
+            if dry_run.get():
+                return adapter(self.name).plan(problem, device, config)
             launch = adapter(self.name).plan(problem, device, config) if run else None
 
             def logged(operands, sizes):

@@ -1,6 +1,7 @@
 """Every use of Triton's undocumented attributes. If one changes upstream, only speed is lost."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from copy import copy
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,12 @@ def cache_entry(compiled: Any) -> tuple[Path, bytes]:
     """The folder in Triton's cache that a kernel came from, and what a launch uses of it."""
     folder = Path(next(iter(compiled.metadata_group.values()))).parent
     return folder, compiled.kernel + repr(compiled.metadata).encode()
+
+
+def build_launcher(compiled: Any) -> None:
+    """Compiles a kernel's C launcher into Triton's cache, as loading the kernel would."""
+    with suppress(AttributeError, TypeError):
+        driver.active.launcher_cls(compiled.src, compiled.metadata)
 
 
 def fastest_launch(compiled: Any, device: int) -> Launch:

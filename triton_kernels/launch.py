@@ -8,6 +8,7 @@ compiler only what it is asked to.
 import inspect
 import threading
 from collections.abc import Collection, Iterator
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -66,6 +67,8 @@ class _Context(threading.local):
 
 
 context = _Context()
+# In a dry run, the ordered set to which a launch adds its kernel instead of running.
+noted: ContextVar[dict[Specialization, None] | None] = ContextVar("hybrid_noted", default=None)
 
 
 class Launcher:
@@ -112,6 +115,9 @@ class Launcher:
         if grid is None:
             grid, leading = (leading[0], 1, 1), leading[1:]
         if 0 in grid:
+            return
+        if (kernels := noted.get()) is not None:
+            kernels[self._specialize(leading)] = None
             return
         if self._launch is None:
             self._launch = self._bind(leading)

@@ -9,6 +9,8 @@ import shutil
 import threading
 import traceback
 import zlib
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,7 +20,7 @@ import triton
 from triton.compiler import ASTSource
 from triton.runtime import driver
 
-from .internals import Launch, cache_entry, fastest_launch
+from .internals import Launch, build_launcher, cache_entry, fastest_launch
 
 # What Triton raises for a cache that it cannot write, or an entry that it cannot parse.
 _CACHE_ERRORS = (OSError, ValueError, LookupError, AttributeError, TypeError)
@@ -39,17 +41,17 @@ _loaded: dict[tuple[Specialization, int], tuple[Any, Launch]] = {}
 _loading = threading.RLock()  # Triton sets up its driver and a kernel's handles with no lock
 
 
-def compile_kernel(specialization: Specialization) -> Any:
-    """A new `CompiledKernel` for the current device, not yet loaded."""
+def compile_kernel(specialization: Specialization, target: Any = None) -> Any:
+    """A new `CompiledKernel`, not yet loaded. By default it is for the current device."""
     kernel, types, constants, divisors, _ = specialization
     # Triton 3.9 warns unless FMA contraction is asked for, since its default is to change.
     options = {"enable_fp_fusion": True, **dict(specialization.options)}
-    target = driver.active.get_current_target()
+    target = target or driver.active.get_current_target()
     if target.backend != "cuda" or target.arch < 90:
         options.pop("launch_pdl", None)
     attributes = {position: [["tt.divisibility", divisor]] for position, divisor in divisors}
     source = ASTSource(kernel, dict(types), dict(constants), attributes)
-    return triton.compile(source, options=options)
+    return triton.compile(source, target, options)
 
 
 def load_kernel(specialization: Specialization, device: int) -> Launch:
@@ -71,6 +73,22 @@ def load_kernel(specialization: Specialization, device: int) -> Launch:
                     raise
                 _loaded[key] = compiled, fastest_launch(compiled, device)
     return _loaded[key][1]
+
+
+def load_kernels(kernels: Iterable[Specialization], device: int, threads: int) -> Iterator[Launch]:
+    """`load_kernel` for each, while threads fill the disk cache ahead of it."""
+    with _loading:
+        target = driver.active.get_current_target()
+
+    def build(specialization: Specialization) -> Specialization:
+        if (specialization, device) not in _loaded:
+            with suppress(*_CACHE_ERRORS):
+                build_launcher(compile_kernel(specialization, target))
+        return specialization
+
+    with ThreadPoolExecutor(threads or 1) as pool:
+        for specialization in pool.map(build, kernels):
+            yield load_kernel(specialization, device)
 
 
 def _load(specialization: Specialization) -> Any:

@@ -11,6 +11,8 @@ from hybrid.config import GemmConfig
 
 # For `explain`: by operator, a function of its arguments that says what it would launch.
 STEPS: dict[Any, Callable[..., Iterable[Decision]]] = {}
+# For `precompile`: the implementation of each operator that multiplies matrices.
+PRODUCTS: dict[Any, Callable[..., Any]] = {}
 
 _SCHEMA_TYPES = {
     bool: "bool",
@@ -55,5 +57,6 @@ def define_op(
     if steps:
         STEPS[packet.default] = steps
     if flops:
+        PRODUCTS[packet.default] = run
         register_flop_formula(packet, get_raw=True)(lambda *args, out_val=None: flops(*args))
     return packet.default

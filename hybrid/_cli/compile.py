@@ -1,13 +1,11 @@
 """``python -m hybrid compile``: fills the cache of CuTe kernels, with no GPU."""
 
-import tempfile
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from multiprocessing import get_context
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
@@ -15,13 +13,14 @@ from tqdm import tqdm
 from hybrid import _backends, ops
 from hybrid._core.activations import ACTIVATIONS
 from hybrid._core.architectures import ARCHITECTURES
+from hybrid._plan.compiler import cute_tasks, helped
 from hybrid.cute_kernels.footprint import folder
-from hybrid.cute_kernels.variant import Variant
 
 from .dry_run import kernels
 
 OPS = ("linear", "mlp", "moe")
 PASSES = ("inference", "training")
+_BLOCK_SCALED = ("mxfp8:mxfp8", "mxfp4:mxfp4", "nvfp4:nvfp4")
 
 
 class Size(NamedTuple):
@@ -34,6 +33,10 @@ class Size(NamedTuple):
     top_k: int = 2
 
 
+def default_formats(arch: str) -> tuple[str, ...]:
+    return ("none", *(_BLOCK_SCALED if ARCHITECTURES[arch].backend == "cute_sm100" else ()))
+
+
 @dataclass(frozen=True)
 class Workload:
     """Layers with contiguous tensors, named as the command's options are. No sizes means any."""
@@ -44,30 +47,52 @@ class Workload:
     activations: list[str]
     bias: bool
     sizes: list[Size] | None
+    formats: Sequence[str] = ("none",)
+    pairs: bool = False
 
     def __call__(self) -> None:
         """Runs each layer, on the default device."""
-        sizes = self.sizes or [Size(4096, 4096, 4096)]
-        for *layer, name in product(self.ops, self.dtypes, self.activations, sizes, self.passes):
-            self._run(*layer, training=name == "training")  # type: ignore[arg-type]
+        for layer in product(self.ops, self.passes, self.dtypes, self.activations, self.formats):
+            op, _, _, activation, formats = layer
+            # Quantized layers take other passes, and so other kernels, as their rows grow.
+            counts = (4096,) if formats == "none" else (16, 1024, 32768)
+            for size in self.sizes or [Size(tokens, 4096, 4096) for tokens in counts]:
+                self._run(*layer, size, gpt_oss=False)
+                if (op, activation) == ("moe", "swiglu_oai"):
+                    size = size if self.sizes else size._replace(hidden=2880, intermediate=2880)
+                    self._run(*layer, size, gpt_oss=True)
 
-    def _run(self, op: str, dtype: str, activation: str, size: Size, *, training: bool) -> None:
+    def _run(
+        self, op: str, name: str, dtype: str, act: str, formats: str, size: Size, *, gpt_oss: bool
+    ) -> None:
+        """gpt-oss has biases and alternating gates, and transformers stores it as (in, out)."""
         zeros = partial(torch.zeros, dtype=getattr(torch, dtype))
-        leaf = partial(zeros, requires_grad=training)
+        leaf = partial(zeros, requires_grad=name == "training")
         tokens, hidden, inner, experts, top_k = size
-        wide = inner * (2 if op != "linear" and ACTIVATIONS[activation].gated else 1)
-        batch = (experts,) if op == "moe" else ()
-        x, w1, w2 = leaf(tokens, hidden), leaf(*batch, wide, hidden), leaf(*batch, hidden, inner)
-        # A bias's gradient takes no GEMM.
-        b1, b2 = (zeros(*batch, n) if self.bias else None for n in (wide, hidden))
-        if op == "linear":
-            y = ops.linear(x, w1, b1)
-        elif op == "mlp":
-            y = ops.mlp(x, w1, w2, activation=activation, b1=b1, b2=b2)
+        batch, (format, _, of_x) = (experts,) if op == "moe" else (), formats.partition(":")
+
+        def projection(n: int, k: int) -> tuple[Any, Any]:
+            bias = zeros(*batch, n) if self.bias or gpt_oss else None  # its gradient takes no GEMM
+            if format != "none":
+                return ops.quantize(zeros(*batch, n, k), format), bias
+            return leaf(*batch, k, n).mT if gpt_oss else leaf(*batch, n, k), bias
+
+        gated = op != "linear" and ACTIVATIONS[act].gated
+        x, (w2, b2) = leaf(tokens, hidden), projection(hidden, inner)
+        if gated and self.pairs and not gpt_oss:
+            w1, b1 = zip(projection(inner, hidden), projection(inner, hidden), strict=True)
         else:
-            ids, weights = zeros(tokens, top_k, dtype=torch.int32), leaf(tokens, top_k)
-            y = ops.moe(x, ids, weights, w1, w2, activation=activation, b1=b1, b2=b2)
-        if training:
+            w1, b1 = projection(inner * (1 + gated), hidden)
+        options: dict[str, Any] = {"activation_format": of_x or None}
+        if op == "linear":
+            y = ops.linear(x, w1, b1, **options)  # type: ignore[arg-type]
+        elif op == "mlp":
+            y = ops.mlp(x, w1, w2, activation=act, b1=b1, b2=b2, **options)
+        else:
+            routing = zeros(tokens, top_k, dtype=torch.int32), leaf(tokens, top_k)
+            options["gate_interleave"] = 1 if gpt_oss else None
+            y = ops.moe(x, *routing, w1, w2, activation=act, b1=b1, b2=b2, **options)
+        if name == "training":
             y.backward(torch.zeros_like(y))
 
 
@@ -78,34 +103,20 @@ def run(arch: str, workload: Workload, sm_count: int | None, jobs: int, ptx: Pat
     )
     if reason := _backends.adapter(target.backend).unavailable(target.example):
         raise SystemExit(f"Cannot compile for {arch}: {reason}")
-    variants = kernels(workload, target, any_size=not workload.sizes)
-    if not variants:
-        raise SystemExit(
-            f"{target.backend} takes none of these calls. Are the sizes multiples of 8?"
-        )
-    from hybrid.cute_kernels.cache import entry
+    try:
+        variants = kernels(workload, target, any_size=not workload.sizes)
+    except ValueError as error:
+        raise SystemExit(f"Cannot compile for {arch}: {error}") from None
+    from hybrid.cute_kernels.cache import entry, load_kernel, write_ptx
 
+    dumps = []
     if ptx:
         ptx.mkdir(parents=True, exist_ok=True)
-    # The DSL's compiler is not thread-safe, and a process that has used autograd cannot fork.
-    with ProcessPoolExecutor(min(jobs, len(variants)), get_context("spawn")) as pool:
-        built = pool.map(partial(_build, arch, ptx), variants)
-        list(tqdm(built, desc=f"compiling for {arch}", total=len(variants), unit="kernel"))
+        dumps = [partial(write_ptx, variant, arch, ptx.absolute()) for variant in variants]
+    tasks = [*(partial(load_kernel, variant, arch) for variant in variants), *dumps]
+    with helped(cute_tasks(variants, arch) + dumps, arch, jobs):
+        for task in tqdm(tasks, desc=f"compiling for {arch}", unit="kernel"):
+            task()
     if not all(entry(variant, arch).exists() for variant in variants):
         raise SystemExit(f"Cannot write to {folder()}. Set HYBRID_CACHE_DIR to another folder.")
     print(f"{len(variants)} kernels for {arch} are in {folder()}.")
-
-
-def _build(arch: str, ptx: Path | None, variant: Variant) -> None:
-    from hybrid.cute_kernels.cache import entry, load_kernel
-    from hybrid.cute_kernels.launch import compile_kernel
-
-    load_kernel(variant, arch)
-    if ptx is None:
-        return
-    shape = f"{variant.tile_m}x{variant.tile_n}x{variant.tile_k}"
-    name = f"{variant.epilogue}-{variant.grouping}-{shape}-{entry(variant, arch).stem[:20]}.ptx"
-    with tempfile.TemporaryDirectory() as scratch:
-        compile_kernel(variant, arch, f"--keep-ptx --dump-dir {scratch}")
-        (dumped,) = Path(scratch).glob("*.ptx")
-        (ptx / name).write_text(f"// {variant}\n{dumped.read_text().rstrip(chr(0))}")

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import islice
 
 import torch
 
 from hybrid import GemmConfig, _backends, explain, use_backend
+from hybrid._backends.global_scales import folded
 from hybrid._core.architectures import Architecture
-from hybrid._core.device import Device
+from hybrid._core.device import Device, NeededKernels
 from hybrid._core.problem import Problem
-from hybrid._plan.passes.padding import temporaries
+from hybrid._plan.compiler import running_dry
 from hybrid.cute_kernels.variant import Variant
 
 
@@ -25,13 +25,14 @@ def kernels(calls: Callable[[], object], target: Architecture, *, any_size: bool
     """What `calls` would compile on the target's example GPU, with alpha and beta of 1.
 
     With `any_size`, every kernel that the heuristic could choose if their sizes were different.
+    Raises `ValueError` if the target's backend declines a call.
     """
-    backend, device, wanted = _backends.adapter(target.backend), target.example, GemmConfig()
-    padded = (each.with_layouts(**temporaries(each)) for each in problems(calls, device))
-    variants = [
-        backend.variant(problem, config)
-        for problem in padded
-        if backend.decline(problem, device, wanted) is None
-        for config in islice(backend.candidates(problem, device, wanted), None if any_size else 1)
-    ]
+    backend, device, variants = _backends.adapter(target.backend), target.example, []
+    with running_dry(NeededKernels(device)), use_backend(target.backend):
+        steps = explain(torch.enable_grad()(calls)).steps
+    for problem, chosen in ((step.problem, step.config) for step in steps if step.problem):
+        for config in backend.candidates(problem, device, GemmConfig()) if any_size else [chosen]:
+            variant = backend.variant(problem, config)
+            has_global_scales = folded(problem) is not problem
+            variants.append(variant.with_alpha_beta() if has_global_scales else variant)
     return list(dict.fromkeys(variants))

@@ -4,7 +4,7 @@ An elementwise function returns ``(y, dy/dx)`` and a gated one ``(y, dy/dgate, d
 kernels drop the derivatives and their compilers remove the dead code.
 
 The bodies may use arithmetic, comparisons, float literals, each other, and the maths names in
-`_TORCH_MATHS`. Those are torch's here; `bound` swaps in a kernel language's. Clamps are spelled
+`_FUNCTIONS`, which `bound` takes from torch or from a kernel language. Clamps are spelled
 with ``where`` so that NaN passes through them. The named activations are written by hand, and
 `tracing.py` writes a user's in the same language.
 """
@@ -16,12 +16,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import erf, exp, sigmoid, where
-
-from .subclasses import compile_time_constant
+if TYPE_CHECKING:  # the processes that compile kernels in parallel do without PyTorch
+    from torch import erf, exp, sigmoid, where
 
 
 def cosigmoid(x: Any) -> Any:
@@ -105,9 +103,8 @@ _NAMED: dict[str | None, Callable[..., Any]] = {
     "swiglu_oai": _swiglu_oai,
 }
 _FUNCTIONS = ("absolute", "divide", "erf", "exp", "floor", "log", "sigmoid", "sqrt", "where")
-_TORCH_MATHS = {"cosigmoid": cosigmoid, **{name: getattr(torch, name) for name in _FUNCTIONS}}
 # Such text may come from a saved file and is executed, so it may hold nothing but arithmetic.
-_TERM = rf"(?:{'|'.join(_TORCH_MATHS)}|gate|up|x|t\d+|\d+(?:\.\d+)?(?:e[-+]?\d+)?)\b"
+_TERM = rf"(?:{'|'.join(_FUNCTIONS)}|cosigmoid|gate|up|x|t\d+|\d+(?:\.\d+)?(?:e[-+]?\d+)?)\b"
 _TRACED = re.compile(rf"(?:x|gate, up): (?:{_TERM}|return|[-+*<>=(),; ])+")
 
 
@@ -121,7 +118,7 @@ class Activation:
     @property
     def function(self) -> Callable[..., Any]:
         """The definition, computing with torch."""
-        return _NAMED.get(self.name) or _compile(self.name)
+        return _with_torch(self)
 
     def bound(self, maths: Mapping[str, Any], wrap: Callable[[Any], Any] = lambda f: f) -> Any:
         """The definition, with `maths` as its globals and `wrap` (say a JIT) applied."""
@@ -131,7 +128,7 @@ class Activation:
             scope = {"__name__": __name__, "Any": Any, **maths, **calls}
             return wrap(FunctionType(function.__code__, scope))
 
-        return bind(self.function)
+        return bind(_NAMED.get(self.name) or _compile(self.name))
 
 
 class _Activations(dict[str | None, Activation]):
@@ -147,7 +144,13 @@ ACTIVATIONS = _Activations(
 ACTIVATIONS["gelu_tanh_approx"] = ACTIVATIONS["gelu_tanh"]
 
 
-@compile_time_constant
+@cache
+def _with_torch(activation: Activation) -> Callable[..., Any]:
+    import torch
+
+    return activation.bound({name: getattr(torch, name) for name in _FUNCTIONS})
+
+
 def is_traced(name: str) -> bool:
     return bool(_TRACED.fullmatch(name))
 
@@ -159,7 +162,8 @@ def _compile(text: str) -> Callable[..., Any]:
     inputs, body = text.split(": ")
     name = f"traced_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
     lines = [f"def {name}({inputs}):\n", *(f"    {line}\n" for line in body.split("; "))]
-    file, scope = f"<{name}>", dict(_TORCH_MATHS)
+    file = f"<{name}>"
+    scope: dict[str, Any] = {}
     linecache.cache[file] = (len(text), None, lines, file)  # Triton reads a function's source
     exec(compile("".join(lines), file, "exec"), scope)
     return scope[name]

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 
 from .activations import ACTIVATIONS, Activation, is_traced
-from .subclasses import check_subclass
+from .subclasses import check_subclass, compile_time_constant
+
+_is_traced = compile_time_constant(is_traced)
 
 
 def _either(choices: Sequence[object]) -> str:
@@ -52,7 +54,7 @@ def check_count(name: str, value: Any, minimum: int) -> None:
 
 
 def check_activation(name: Any, gate_interleave: Any) -> Activation:
-    if not (name is None or (isinstance(name, str) and (name in ACTIVATIONS or is_traced(name)))):
+    if not (name is None or (isinstance(name, str) and (name in ACTIVATIONS or _is_traced(name)))):
         known = ", ".join(map(repr, ACTIVATIONS))
         raise ValueError(f"activation is {name!r}; expected one of {known}, or a hybrid.Activation")
     activation = ACTIVATIONS[name]

@@ -1,7 +1,8 @@
 """The properties of a device that dispatch and the heuristics read."""
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal
 
@@ -22,14 +23,33 @@ class Device:
     shared_memory: int = 0  # the most bytes that one CTA may use
 
 
-STAND_INS: dict[str, Device] = {}  # by device type, in a process that plans for an absent GPU
+@dataclass(eq=False)
+class NeededKernels:
+    """What a dry run finds: ops on tensors with no memory, which are planned for `device`.
+
+    Attributes:
+        cute_kernels, triton_kernels: ordered sets.
+        layers: for each kind of layer, its token counts.
+    """
+
+    device: Device
+    cute_kernels: dict[Any, None] = field(default_factory=dict)
+    triton_kernels: dict[Any, None] = field(default_factory=dict)
+    layers: dict[Any, set[int]] = field(default_factory=dict)
+
+
+dry_run: ContextVar[NeededKernels | None] = ContextVar("hybrid_dry_run", default=None)
+
+
+def describe(device: torch.device) -> Device:
+    """The `Device` that a tensor's ``.device`` stands for."""
+    if device.type == "cuda":
+        return _describe_gpu(device)
+    return run.device if (run := dry_run.get()) else Device("cpu")
 
 
 @cache
-def describe(device: torch.device) -> Device:
-    """The `Device` that a tensor's ``.device`` stands for."""
-    if device.type != "cuda":
-        return STAND_INS.get(device.type, Device("cpu"))
+def _describe_gpu(device: torch.device) -> Device:
     gpu: Any = torch.cuda.get_device_properties(device)
     return Device(
         kind="hip" if torch.version.hip else "cuda",

@@ -12,7 +12,7 @@ import torch
 
 from hybrid import _backends
 from hybrid._backends import Launch
-from hybrid._core.device import Device
+from hybrid._core.device import Device, dry_run
 from hybrid._core.operands import OUTPUTS, Operands, tensors_of
 from hybrid._core.problem import Problem, Sizes
 from hybrid.config import GemmConfig
@@ -159,7 +159,9 @@ def _with_scratch_outputs(operands: Operands) -> Operands:
 
 
 def _can_measure(device: Device) -> bool:
-    return device.kind != "cpu" and not torch.cuda.is_current_stream_capturing()
+    return (
+        device.kind != "cpu" and not dry_run.get() and not torch.cuda.is_current_stream_capturing()
+    )
 
 
 def _milliseconds(launch: Launch, operands: Operands, sizes: Sizes) -> float:

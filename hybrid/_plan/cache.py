@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from hybrid._core.device import dry_run
+
 MAX_PLANS = 4096
 _MAX_OFFSET = 2**40  # bytes. A tensor whose storage was freed has its offset for an address
 
@@ -18,9 +20,12 @@ entry: Any = lru_cache(MAX_PLANS)(lambda *key: Entry())
 
 
 def tensor_key(t: Tensor, shape: Any) -> tuple[Any, ...]:
-    """`shape` is the tensor's, less any extent that is a run-time argument of the plan."""
+    """`shape` is the tensor's, less any extent that is a run-time argument of the plan.
+
+    A meta tensor counts as freed. The plans of a dry run serve no other call.
+    """
     start = t.data_ptr()
-    freed = start < _MAX_OFFSET and start == t.storage_offset() * t.itemsize
+    freed = start < _MAX_OFFSET and start == t.storage_offset() * t.itemsize and (dry_run.get(),)
     return shape, t.stride(), t.dtype, t.device, start & 15, freed, t.is_neg()
 
 

@@ -53,7 +53,7 @@ def execute(options: GemmOptions, operands: Operands) -> Operands:
     if entry.plan is None:
         entry.plan = _make_plan(options, operands)
     gemm, allocations, gpu, check_overlap = entry.plan
-    if checking_indices():
+    if checking_indices() and not operands.a.is_meta:
         _check_indices(options, operands)
     if check_overlap is not None:
         check_overlap(operands)

@@ -148,8 +148,9 @@ def _stacklevel_of_user() -> int:
 def light_backend(device: torch.device, backend: str | None) -> str:
     """Where a light op runs: "triton" under any GPU backend, else "torch"."""
     forced = forced_backend(backend)
-    if device.type == "meta":  # nothing is launched, whichever backend is forced
-        return "torch"
+    if device.type == "meta":  # nothing is launched, but a dry run notes Triton's kernels
+        dry = not torch.compiler.is_compiling() and devices.dry_run.get()
+        return "triton" if dry and forced != "torch" else "torch"
     on_gpu = device.type == "cuda"
     name = "torch" if forced == "torch" or not (forced or on_gpu) else "triton"
     doubtful = forced and not (on_gpu or torch.compiler.is_compiling())

@@ -65,7 +65,7 @@ class Gemm:
         return self._choose(operands)[0].steps
 
     def _build(self, operands: Operands) -> tuple[Launch, Sizes]:
-        if operands.a.is_meta:
+        if operands.a.is_meta and not devices.dry_run.get():
             self._planned = (lambda operands, sizes: None), (0, 0, 0)
         else:
             plan, problem = self._choose(operands)

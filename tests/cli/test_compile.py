@@ -74,7 +74,7 @@ def test_the_command_fills_the_cache_and_writes_ptx(tmp_path, no_compiler):
 
 
 @pytest.mark.parametrize(
-    ("size", "message"), [("8,8", "2"), ("8,0,8", "2"), ("8,9,9", "takes none of these calls")]
+    ("size", "message"), [("8,8", "2"), ("8,0,8", "2"), ("8,9,9", "cannot run")]
 )
 def test_bad_sizes_are_refused(size, message, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["hybrid", "compile", "--arch", "sm_90a", "--sizes", size])

@@ -1,7 +1,6 @@
 """The helper process that builds an MoE layer's kernels. It needs no GPU, and must survive one."""
 
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -32,24 +31,22 @@ def moe(tokens, training=False):
 
 
 @pytest.fixture
-def popen(monkeypatch, tmp_path, stubs):
-    """Stands in for the helpers."""
+def helper(monkeypatch, tmp_path, stubs):
+    """Stands in for the helpers. GEMMs launch nothing, except in a dry run."""
     pretend_to_be_on(monkeypatch, HOPPER.example)
     monkeypatch.setenv("HYBRID_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("HYBRID_COMPILE_JOBS", "2")
     monkeypatch.setattr(prebuild, "SMALLEST_WEIGHT", 0)
     monkeypatch.setattr(prebuild, "_seen", set())
-    with mock.patch.object(prebuild, "subprocess") as module:
-        yield module.Popen
+    monkeypatch.setattr(prebuild, "_MOST_TOKENS", 5120)
+    monkeypatch.setattr("hybrid.triton_kernels.loading.load_kernels", lambda *_: ())
+    with mock.patch.object(prebuild, "Helper") as stand_in:
+        yield stand_in
 
 
 @pytest.mark.offline
 @pytest.mark.parametrize("training", [False, True])
-def test_the_helper_lists_the_kernels_of_every_count_and_those_needed_now_first(
-    popen, tmp_path, training
-):
-    from hybrid._cli.prebuild import kernels
-
+def test_the_helper_gets_the_kernels_of_every_count_and_those_needed_now_first(helper, training):
     def needed(*counts):
         sizes = [Size(tokens, 512, 256) for tokens in counts]
         passes = ["training" if training else "inference"]
@@ -57,18 +54,17 @@ def test_the_helper_lists_the_kernels_of_every_count_and_those_needed_now_first(
         return set(dry_run.kernels(workload, HOPPER, any_size=False))
 
     moe(100, training)
-    (claim,) = tmp_path.glob("layers/*")
-    listed, now = list(kernels(pickle.loads(claim.read_bytes()))), needed(100)
-    assert set(listed[: len(now)]) == now
-    assert set(listed) >= needed(64, 300, 1000, 5000, 16384) > now
+    now, later = ([task.args[0] for task in c.args[0]] for c in helper().submit.call_args_list)
+    assert set(now) == needed(100)
+    assert {*now, *later} >= needed(64, 300, 1000, 5000) > set(now)
 
 
-def test_processes_that_share_a_cache_start_one_helper(popen, monkeypatch):
+def test_processes_that_share_a_cache_start_one_helper(helper, monkeypatch):
     moe(4), moe(100)
     prebuild._seen.clear()
     forget_plans(monkeypatch)
     moe(7)
-    popen.assert_called_once()
+    helper.assert_called_once()
 
 
 @pytest.mark.parametrize(
@@ -79,11 +75,11 @@ def test_processes_that_share_a_cache_start_one_helper(popen, monkeypatch):
         ("HYBRID_CACHE_DIR", f"{__file__}/unwritable"),
     ],
 )
-def test_no_helper_starts_where_it_is_of_no_use(popen, stubs, monkeypatch, setting):
+def test_no_helper_starts_where_it_is_of_no_use(helper, stubs, monkeypatch, setting):
     monkeypatch.setenv(*setting)
     moe(4)
     assert len(stubs) == 2
-    popen.assert_not_called()
+    helper.assert_not_called()
 
 
 SCRIPT = """
@@ -94,7 +90,8 @@ from tests.spies import log_launches, pretend_to_be_on
 with pytest.MonkeyPatch.context() as patch:
     pretend_to_be_on(patch, HOPPER.example)
     log_launches(patch, run=False)
-    prebuild.SMALLEST_WEIGHT = 0
+    prebuild.SMALLEST_WEIGHT, prebuild._MOST_TOKENS = 0, 128
+    patch.setattr("hybrid.triton_kernels.loading.load_kernels", lambda *_: ())
     moe(4, training=True)
 print("ran", flush=True)
 sys.stdin.read()

@@ -9,7 +9,7 @@ import torch
 from hybrid._backends import Launch, for_each_size, persistent_ctas
 from hybrid._backends.triton.gemm import plan_finish
 from hybrid._backends.triton.schedule import plan_schedule
-from hybrid._core.device import Device
+from hybrid._core.device import Device, dry_run
 from hybrid._core.formats import Format
 from hybrid._core.memory import empty_vector
 from hybrid._core.operands import OPERANDS, Operands
@@ -96,6 +96,12 @@ def _plan_kernel(
         if in_place and not which and operands.c.data_ptr() == operands.out.data_ptr():
             which = 2
         if loaded[which] is None:
+            if run := dry_run.get():
+                # Meta tensors have no addresses that would tell whether c is out.
+                run.cute_kernels |= dict.fromkeys(
+                    variants[::2] if which == 2 else [variants[which]]
+                )
+                return schedule and schedule(operands, sizes)
             loaded[which] = _load(variants[which], arch)
         function, pick = loaded[which]
         if context.device != gpu:

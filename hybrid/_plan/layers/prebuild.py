@@ -1,90 +1,121 @@
-"""Has an MoE layer's CuTe kernels built ahead of need, in parallel, by a helper process.
+"""Finds and builds the kernels that a layer needs at other token counts than that of its call.
 
-Otherwise they are compiled one by one, at each token count that is the first to want a tile. The
-helper only fills the disk cache, so no result depends on how far it gets, or on whether it runs.
+An MoE layer's first call starts that in a helper process. Otherwise its many kernels are compiled
+one by one, at each count that is the first to want a tile. The helper only fills the disk cache,
+so no result depends on how far it gets, or on whether it runs.
 """
 
-import os
-import pickle
-import subprocess
-import sys
+from collections.abc import Iterable
 from contextlib import suppress
+from math import log
 from pathlib import Path
-from threading import Thread
 from typing import Any, NamedTuple
-
-import torch
 
 from hybrid._backends.cute import target
 from hybrid._core import device as devices
-from hybrid._core.architectures import Architecture
-from hybrid._core.device import Device
+from hybrid._core.device import NeededKernels
 from hybrid._core.records import record_path
 from hybrid._core.settings import compile_jobs
+from hybrid._plan.compiler import Helper, Metadata, cute_tasks, running_dry
 from hybrid._plan.passes.direct import Request, usable_cute_backend
 from hybrid.config import GemmConfig
-from hybrid.cute_kernels.footprint import folder
 
 SMALLEST_WEIGHT = 2**24  # elements of w1. A smaller layer is a toy, and not worth the processes
+_MOST_TOKENS = 16384
+_FEWEST_IN_TRAINING = 64
+_seen: set["Kind"] = set()
 
-# A new interpreter, unlike multiprocessing's, neither forks this process nor runs its script again.
-_HELPER = "import sys; sys.path[:] = sys.argv[2:]; from hybrid._cli.prebuild import main; main()"
-_seen: set[tuple[Any, ...]] = set()
 
+class Kind(NamedTuple):
+    """A layer's call, less its token count.
 
-class Job(NamedTuple):
-    """`tensors` has the (shape, strides, dtype) of each input, for a single token."""
+    Attributes:
+        tensors: the inputs' `Metadata`. Those in `per_token` are contiguous, and have no rows.
+    """
 
     layer: Any
     options: Any
     tensors: Any
     training: bool
-    tokens: int
-    device: Device
-    architecture: Architecture
-    processes: int
-    parent: int
+    per_token: tuple[str, ...]
+
+    def run(self, found: NeededKernels, counts: Iterable[int]) -> None:
+        """A dry run of each bucket that holds one of `counts`."""
+        from .layer import _capacity, run_backward, run_forward
+
+        grouped = (
+            self.tensors.topk_ids is not None
+            or getattr(self.options, "grouping", "batch") != "batch"
+        )
+        inputs = self.tensors._make(t and t.tensor() for t in self.tensors)
+        with running_dry(found):
+            for tokens in dict.fromkeys(_capacity(count, grouped) for count in counts):
+                resized = {n: getattr(self.tensors, n).tensor(tokens) for n in self.per_token}
+                call = self.layer, self.options, inputs._replace(**resized)
+                out, *kept = run_forward(*call, self.training)
+                if self.training:
+                    needs = inputs._make(bool(t and t.requires_grad) for t in self.tensors)
+                    run_backward(*call, out, kept, needs)
 
 
-def start(layer: Any, options: Any, inputs: Any, training: bool) -> None:
-    """Returns at once. Of all processes that share a cache folder, one starts a layer's helper."""
-    if inputs.topk_ids is None or inputs.w1.numel() < SMALLEST_WEIGHT:
+def run_between(found: NeededKernels) -> None:
+    """Adds the kernels of all token counts between those that each layer has had."""
+    for kind, counts in list(found.layers.items()):
+        kind.run(found, range(min(counts), max(counts)))
+
+
+def start(
+    layer: Any,
+    options: Any,
+    inputs: Any,
+    training: bool,
+    per_token: tuple[str, ...] = ("x", "topk_weights", "topk_ids"),
+) -> None:
+    """Call it when a layer is planned."""
+    found, tokens = devices.dry_run.get(), inputs.x.shape[0]
+    large_moe = inputs.topk_ids is not None and inputs.w1.numel() >= SMALLEST_WEIGHT
+    if not (found or large_moe) or inputs.x.ndim != 2:
         return
-    per_token = {name: getattr(inputs, name) for name in ("x", "topk_ids", "topk_weights")}
-    tensors = type(inputs)._make(t if t is None else (t.shape, t.stride(), t.dtype) for t in inputs)
-    tensors = tensors._replace(
-        **{name: ((1, t.shape[1]), (t.shape[1], 1), t.dtype) for name, t in per_token.items()}
-    )
-    kind = (options._replace(sorted_rows=None), tensors, training)
-    if kind in _seen:
-        return
-    _seen.add(kind)
-    device = devices.describe(inputs.w1.device)
-    backend = usable_cute_backend(Request(layer.name, device, GemmConfig(), options.backend))
+    tensors = inputs._make(t if t is None else Metadata.of(t) for t in inputs)
+    named = tensors._asdict()
+    rowless = {n: t.rowless() for n in per_token if (t := named[n]) and t.shape[0] == tokens}
+    options, tensors = options._replace(sorted_rows=None), tensors._replace(**rowless)
+    kind = Kind(layer, options, tensors, training, tuple(rowless))
+    if found:
+        found.layers.setdefault(kind, set()).add(tokens)
+    elif kind not in _seen:
+        _seen.add(kind)
+        _start_helper(kind, devices.describe(inputs.w1.device), max(tokens, 1))
+
+
+def _start_helper(kind: Kind, device: devices.Device, tokens: int) -> None:
+    """Of all processes that share a cache folder, one does. Others wait for what they need."""
+    request = Request(kind.layer.name, device, GemmConfig(), kind.options.backend)
+    backend = usable_cute_backend(request)
     architecture = target(backend, device) if backend else None
-    if architecture and inputs.x.dtype is not torch.float32 and (processes := compile_jobs()) > 1:
-        job = Job(layer, *kind, inputs.x.shape[0], device, architecture, processes, os.getpid())
-        with suppress(OSError):  # the job has been claimed, or the folder is read-only
-            _spawn(job, record_path("layers", device, repr(kind)).absolute())
+    if not architecture or kind.tensors.x.dtype.itemsize > 2 or (jobs := compile_jobs()) < 2:
+        return
+    claim = record_path("layers", device, repr(kind[1:4])).absolute()
+    # The job may have been claimed, or the folder be read-only. The call reports its own errors.
+    with suppress(Exception):
+        claim.parent.mkdir(parents=True, exist_ok=True)
+        claim.touch(exist_ok=False)
+        _build(kind, NeededKernels(device), tokens, architecture.name, jobs, claim)
 
 
-def _spawn(job: Job, claim: Path) -> None:
-    claim.parent.mkdir(parents=True, exist_ok=True)
-    with claim.open("xb") as file:
-        pickle.dump(job, file)
-    # CUDA's driver crashes in the child of a process that has initialised it, even with no GPU.
-    settings = {
-        "HYBRID_CACHE_DIR": str(folder().absolute()),
-        "CUDA_VISIBLE_DEVICES": "",
-        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or torch.cuda.is_available() would do that,
-        "CUTE_DSL_ARCH": job.architecture.name,  # and so would the DSL's compiler
-    }
-    helper = subprocess.Popen(
-        [sys.executable, "-c", _HELPER, str(claim), *map(str, sys.path)],
-        env=os.environ | settings,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,  # so that it can end its workers, as it does when this process ends
-    )
-    Thread(target=helper.wait, daemon=True).start()
+def _build(kind: Kind, now: NeededKernels, tokens: int, arch: str, jobs: int, claim: Path) -> None:
+    """This call's kernels come first, and then those of the nearest counts."""
+    from hybrid.triton_kernels.loading import load_kernels
+
+    helper, later = Helper(arch, jobs, claim), NeededKernels(now.device)
+    try:
+        kind.run(now, [tokens])
+        helper.submit(cute_tasks(now.cute_kernels, arch))
+        # While the helper starts. The call would otherwise build these one by one.
+        list(load_kernels(now.triton_kernels, now.device.index, jobs))
+        counts = range(_FEWEST_IN_TRAINING if kind.training else 1, _MOST_TOKENS + 1)
+        kind.run(later, sorted(counts, key=lambda count: abs(log(count / tokens))))
+        others = (variant for variant in later.cute_kernels if variant not in now.cute_kernels)
+        helper.submit(cute_tasks(others, arch))
+    finally:
+        helper.detach()

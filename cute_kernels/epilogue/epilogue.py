@@ -125,34 +125,19 @@ class Epilogue:
         scales = {row: part.row_scales.get(first + row) for row in self._rows}
         row_sums = dict.fromkeys(self._rows, Float32(0.0))
         magnitudes = dict(row_sums)
+        ready: dict[int, tuple[Values, Values]] = {}
         for col in self._cols:
-            product = {
-                (r, c + i * count): value
-                for i, (start, count) in enumerate(product_spans(self._buffers, col))
-                for (r, c), value in accumulator(block, start, count).items()
-            }
-            c = {}
-            if self._c:
-                c = self._gates.read_preact(self._c.layout, self._warps.pipeline.wait_load())
-            if self._packed:
-                pairs, c = Paired(product), Paired(c)
-                product = {cell: pairs[cell] for cell in product if cell[1] % 2 == 0}
-            if self._backward:
-                out, postact = self._dact(part, product, c, scales, row_sums)
-            else:
-                out, postact = self._act(part, product, c, scales, col)
-            if self._packed:
-                out, postact = unpaired(out), unpaired(postact)
-                row_sums = {
-                    row: add(*halves(x)) if isinstance(x, Pair) else x
-                    for row, x in row_sums.items()
+            if col not in ready:
+                ready = {
+                    each: self._compute(
+                        part, accumulator, block, each, scales, row_sums, magnitudes
+                    )
+                    for each in self._sharing_scales(col)
                 }
-            result = out if self._backward else postact
-            if variant.operands.amax:
-                for (row, _), value in result.items():
-                    magnitudes[row] = ptx.max_abs(magnitudes[row], value)
-            if variant.quantize_to:
-                result.update(quantize(self._warps, self._params, part, block, col, result))
+                if variant.quantize_to:
+                    results = [both[not self._backward] for both in ready.values()]
+                    quantize(self._warps, self._params, part, block, col, results)
+            out, postact = ready[col]
             self._emit(part, block, col, out, postact)
             # A lone warp has no branch between subtiles to stop ptxas from interleaving them.
             if self._backward and variant.operands.row_scale and self._buffers.threads == 32:
@@ -166,6 +151,49 @@ class Epilogue:
                 largest.set(ptx.max_abs(largest.get(), magnitude))
             if self._backward and variant.operands.row_scale:
                 self._store_row_sum(part, offset, row_sums[row])
+
+    def _compute(
+        self,
+        part: TilePart,
+        accumulator: ReadAccumulator,
+        block: int,
+        col: int,
+        scales: ByRow,
+        row_sums: ByRow,
+        magnitudes: ByRow,
+    ) -> tuple[Values, Values]:
+        """A subtile's out and postact. It updates `row_sums` and `magnitudes`."""
+        variant = self._variant
+        product = {
+            (r, c + i * count): value
+            for i, (start, count) in enumerate(product_spans(self._buffers, col))
+            for (r, c), value in accumulator(block, start, count).items()
+        }
+        c = {}
+        if self._c:
+            c = self._gates.read_preact(self._c.layout, self._warps.pipeline.wait_load())
+        if self._packed:
+            pairs, c = Paired(product), Paired(c)
+            product = {cell: pairs[cell] for cell in product if cell[1] % 2 == 0}
+        if self._backward:
+            out, postact = self._dact(part, product, c, scales, row_sums)
+        else:
+            out, postact = self._act(part, product, c, scales, col)
+        if self._packed:
+            out, postact = unpaired(out), unpaired(postact)
+            row_sums |= {
+                row: add(*halves(x)) if isinstance(x, Pair) else x for row, x in row_sums.items()
+            }
+        result = out if self._backward else postact
+        if variant.operands.amax:
+            for (row, _), value in result.items():
+                magnitudes[row] = ptx.max_abs(magnitudes[row], value)
+        return out, postact
+
+    def _sharing_scales(self, col: int) -> range:
+        """The subtiles from `col` on that are computed together: one, or a block of quantize_to."""
+        format = self._variant.quantize_to
+        return range(col, col + (format.block if format and not self._c else 1), self._buffers.cols)
 
     def _act(
         self, part: TilePart, product: Values, c: Values, scales: ByRow, col: int

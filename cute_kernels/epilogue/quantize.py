@@ -32,9 +32,14 @@ def _amax(block: Values, cols_left: Any) -> Any:
 
 
 def quantize(
-    warps: EpilogueWarps, params: Params, part: TilePart, block: int, col: int, values: Values
-) -> Values:
-    """Stores the scales of a subtile's blocks, and returns its values divided by them."""
+    warps: EpilogueWarps,
+    params: Params,
+    part: TilePart,
+    block: int,
+    col: int,
+    subtiles: list[Values],
+) -> None:
+    """Stores the scales of the blocks in neighbouring subtiles, and divides the values by them."""
     buffers, variant = part.buffers, part.buffers.variant
     format = variant.quantize_to
     assert format
@@ -48,6 +53,11 @@ def quantize(
         cols = cols * 2
 
     blocks: dict[Cell, Values] = defaultdict(dict)
+    values = {
+        (r, c + i * buffers.cols): value
+        for i, subtile in enumerate(subtiles)
+        for (r, c), value in subtile.items()
+    }
     for (r, c), value in values.items():
         blocks[r, c // width * width][r, c] = value
     scaled, lanes = {}, warps.fragments.row_lanes
@@ -63,4 +73,5 @@ def quantize(
         with when((row < coord.end) & (first < cols) & ((cute.arch.lane_idx() & (lanes - 1)) == 0)):
             ptx.store_global(params.addresses.out_scales + offset, scale, format.scale_bytes)
         cute.arch.sync_warp()
-    return scaled
+    for i, subtile in enumerate(subtiles):
+        subtile.update({(r, c): scaled[r, c + i * buffers.cols] for r, c in subtile})

@@ -60,9 +60,11 @@ def _subtile_widths(variant: Variant) -> list[int]:
         return [32 if variant.gated_product else 64]
     if variant.symmetric:
         widths = [BLOCK_ROWS]
-    elif variant.quantize_to:  # a subtile holds whole blocks, since they share a scale
+    elif variant.quantize_to:  # a block's values share a scale, and so are computed together
         paired = variant.epilogue == "dact" and variant.gate_interleave is not None
         widths = [max(32, variant.quantize_to.block // (2 if paired else 1))]
+        if variant.operands.out and not variant.operands.c and variant.tile_cols % widths[0] == 0:
+            widths = [32]  # whole blocks of the preactivation would leave room for two stages
     elif variant.activation.gated:
         widths = [32] if variant.gate_interleave == 32 else [32, 16]
     else:

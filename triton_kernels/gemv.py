@@ -20,11 +20,14 @@ from .gates import preact_column, split_alternate
 from .gemm.variant import OperandFormat
 from .layout import Layout, Strides, vector_pointers
 from .quant.codec import (
+    CODE_SCALE,
+    DEFAULT_ZERO_POINT,
     SPREAD_SCALE,
     decode,
     decode_scales,
     encode_fp8,
     from_bits,
+    spread_codes,
     spread_nibbles,
     to_bits,
     widen,
@@ -57,6 +60,10 @@ class Variant:
         return TILE_N.value // (2 if self.gated else 1)
 
     @property
+    def element(self) -> str | None:
+        return self.w.element if self.w else None
+
+    @property
     def per_item(self) -> int:
         """The values in one element of the weight's tensor."""
         return self.w.per_load if self.w else 1
@@ -68,7 +75,7 @@ class Args(NamedTuple):
     x: Any
     w: Any
     scales: Any
-    global_scale: Any
+    extra: Any  # a global scale, or int4's zero points
     bias: Any
     ids: Any
     weights: Any  # the router's
@@ -146,21 +153,24 @@ def _router_weights(args: Args, layouts: Args, work: Work, at: Chunks) -> tl.ten
 def _load_weights(
     args: Args, layouts: Args, at: Chunks, row: tl.tuple, V: tl.constexpr
 ) -> tl.tuple:
-    """One row's raw (threads, items) elements, their raw scales, and the global scale."""
+    """One row's raw (threads, items) elements, their raw scales, global scale and zero points."""
     ITEMS: tl.constexpr = V.chunk // V.per_item
     starts = _at(args.w, layouts.w, at, row[0], at.k // V.chunk * ITEMS)
     starts += tl.cast(row[1], tl.int64) * layouts.w.row_stride
     pointers = starts[:, None] + tl.arange(0, ITEMS)[None, :]
     elements = tl.load(pointers, at.live[:, None], other=0.0, cache_modifier=".cg")
-    scales, global_scale = 1.0, 1.0
+    scales, global_scale, zeros = 1.0, 1.0, DEFAULT_ZERO_POINT
     if layouts.scales is not None:
         # Rows of one kind lie in one block, and the compiler merges their loads.
         block = row[0] + row[1] if V.w.block_rows == 1 else row[0] // V.w.block_rows
         pointers = _at(args.scales, layouts.scales, at, block, at.k // V.w.block_k)
         scales = tl.load(pointers, at.live, other=0.0)
-    if layouts.global_scale is not None:  # the compiler merges these loads too
-        global_scale = _load_entry(args.global_scale, layouts.global_scale, at.expert, 0, at)
-    return elements, scales, global_scale
+    if V.element == "int4" and layouts.extra is not None:
+        pointers = _at(args.extra, layouts.extra, at, block, at.k // V.w.block_k)
+        zeros = tl.load(pointers, at.live, other=0)
+    elif layouts.extra is not None:  # the compiler merges these loads too
+        global_scale = _load_entry(args.extra, layouts.extra, at.expert, 0, at)
+    return elements, scales, global_scale, zeros
 
 
 @triton.jit
@@ -234,13 +244,18 @@ def _quantize(x: tl.tensor, row_amax: tl.tensor, at: Chunks, V: tl.constexpr) ->
 def _dot(w: tl.tuple, x: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """Each thread's chunk of one weight row, times its chunk of x."""
     W: tl.constexpr = V.w
-    values, scales, _ = w
+    ELEMENT: tl.constexpr = V.element
+    values, scales, _, zeros = w
     if W is not None:
-        ELEMENT: tl.constexpr = W.element
         SCALE: tl.constexpr = W.scale
-        values = spread_nibbles(values) if ELEMENT == "e2m1" else decode(values, ELEMENT)
         scales = decode_scales(scales, SCALE)
-    return tl.sum(widen(values) * x, 1) * scales
+    if ELEMENT == "int4":  # all rows share the sum of x
+        total = tl.sum(widen(spread_codes(values)) * x, 1) * CODE_SCALE - tl.sum(x, 1) * zeros
+    else:
+        if W is not None:
+            values = spread_nibbles(values) if ELEMENT == "e2m1" else decode(values, ELEMENT)
+        total = tl.sum(widen(values) * x, 1)
+    return total * scales
 
 
 @triton.jit
@@ -306,7 +321,7 @@ def gemv_kernel(
         if V.x_scale is not None:
             x, scale = _quantize(x, row_amax, at, V)
             factor *= scale
-        if V.per_item == 2:
+        if V.element == "e2m1":
             factor *= SPREAD_SCALE
         # Always true. Without a branch here, ptxas saves registers by loading the rows one by one.
         if first < work.choices * layouts.x.cols:

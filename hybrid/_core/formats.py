@@ -1,9 +1,11 @@
 """The quantized formats. Everything else reads their facts from this table."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+
+from .operands import FLOATS
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,11 +33,17 @@ E5M2 = Encoding("e5m2", torch.float8_e5m2, torch.float8_e5m2, torch.uint8, 57344
 E2M1 = Encoding("e2m1", torch.float4_e2m1fn_x2, torch.uint8, torch.uint8, 6.0, per_byte=2)
 E8M0 = Encoding("e8m0", torch.float8_e8m0fnu, torch.uint8, torch.uint8, 2.0**127)
 FP32 = Encoding("fp32", torch.float32, torch.float32, torch.float32, torch.finfo(torch.float32).max)
+INT4 = Encoding("int4", torch.uint8, torch.uint8, torch.uint8, 7.0, per_byte=2)
+POWER_OF_TWO = replace(FP32, name="power_of_two")  # only the quantizers tell it from FP32
+# int4's scales, which kernels read as they are and multiply into the elements.
+_FLOATS = {t: Encoding("float", t, t, t, torch.finfo(t).max) for t in FLOATS}
+INT4_GROUPS = (32, 64, 128)  # or else a whole row
+DEFAULT_ZERO_POINT = 8
 
 
 @dataclass(frozen=True, eq=False)
 class Format:
-    """How a (rows, K) matrix is stored: value = element × scale (× global scale).
+    """How a (rows, K) matrix is stored: value = (element - zero point) × scale (× global scale).
 
     Attributes:
         block_rows, block_k: the values that share a scale. None stands for the whole extent.
@@ -58,6 +66,11 @@ class Format:
     def spans_rows(self) -> bool:
         """Whether a scale depends on more than one row, so that padding could reach it."""
         return self.block_rows != 1 or self.two_level
+
+    @property
+    def fits_fp16(self) -> bool:
+        """Whether an element times its block's scale lies within fp16's range."""
+        return self.scale is E4M3 or self.scale.raw is torch.float16
 
     def parts(self, shape: tuple[int, ...]) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """The shapes and raw dtypes of the elements, scales and any global scale, K last."""
@@ -85,11 +98,36 @@ _PUBLIC = (
     Format("mxfp8_e5m2", E5M2, E8M0, 1, 32),
     Format("mxfp4", E2M1, E8M0, 1, 32),
     Format("nvfp4", E2M1, E4M3, 1, 16, two_level=True),
+    Format("int4", INT4, _FLOATS[torch.bfloat16], 1, None),  # see `format_of`
 )
 NAMES = tuple(format.name for format in _PUBLIC)
 # Only FlashInfer's masked GEMM has the last one.
 FORMATS = {format.name: format for format in (*_PUBLIC, Format("mxfp4_16", E2M1, E8M0, 1, 16))}
 TOKEN_BLOCK = 128  # in the operands of a weight gradient, each group starts on a multiple of this
+
+
+def int4_key(group: int | None, scale_dtype: torch.dtype) -> str:
+    return f"int4/{group}/{scale_dtype}"
+
+
+def power_of_two_key(name: str) -> str:
+    return f"{name}/power_of_two"
+
+
+# Variants that share a public name.
+FORMATS |= {
+    int4_key(group, dtype): Format("int4", INT4, scale, 1, group)
+    for group in (*INT4_GROUPS, None)
+    for dtype, scale in _FLOATS.items()
+} | {power_of_two_key(f.name): replace(f, scale=POWER_OF_TWO) for f in _PUBLIC if f.scale is FP32}
+
+
+def format_of(name: str, k: int, scales: torch.Tensor, k_dim: int = -1) -> Format:
+    """An operand's format. int4's group and type of scale are those of its `scales`."""
+    if name != "int4":
+        return FORMATS[name]
+    groups = scales.shape[k_dim]
+    return FORMATS[int4_key(int(k // groups) if groups > 1 else None, scales.dtype)]
 
 
 def swizzled_shape(scales: tuple[int, ...], groups: int = 1) -> tuple[int, ...]:
@@ -99,25 +137,23 @@ def swizzled_shape(scales: tuple[int, ...], groups: int = 1) -> tuple[int, ...]:
 
 
 def check_format(argument: str, name: Any) -> Format:
-    if not isinstance(name, str) or name not in NAMES:
-        known = ", ".join([repr(known) for known in NAMES])
+    """Only a tensor's own `format` may be int4, which nothing is quantized to on the fly."""
+    names = NAMES if argument == "format" else NAMES[:-1]
+    if not isinstance(name, str) or name not in names:
+        known = ", ".join([repr(known) for known in names])
         raise ValueError(f"{argument} is {name!r}; expected one of {known}")
     return FORMATS[name]
 
 
-def check_pair(a_name: str, a: str, b_name: str, b: str) -> None:
-    """That two formats can be multiplied."""
-    if FORMATS[a].scale is not FORMATS[b].scale:
-        raise ValueError(
-            f"{b_name} has format {b!r}; expected one with {FORMATS[a].scale.name} scales, to go "
-            f"with {a_name}, which is {a!r}"
-        )
+def check_pair(*_: str) -> None:
+    """Any two formats can be multiplied."""
 
 
 def check_blocks(argument: str, k: int, format: Format) -> None:
     """That `k` values make whole blocks. Only under fp32 scales may the last one be partial."""
-    if format.scale is not FP32 and format.block_k and k % format.block_k != 0:
+    block = format.block_k or format.element.per_byte
+    if format.scale is not FP32 and k % block != 0:
         raise ValueError(
             f"{argument} has {k} values along the dimension that the blocks run along; expected a "
-            f"multiple of {format.block_k}, the block size of {format.name!r}"
+            f"multiple of {block}, the block size of {format.name!r}"
         )

@@ -6,7 +6,7 @@ from torch import Tensor
 from .activations import ACTIVATIONS
 from .call import GemmOptions, is_swizzled, product_shape, reads_c, result_dtype
 from .device import Device
-from .formats import FORMATS, Format
+from .formats import FORMATS, Format, format_of
 from .operands import OPERANDS, Operands
 from .problem import TMA_ALIGNMENT, Epilogue, Grouping, Matrix, Problem
 from .settings import allow_tf32
@@ -23,10 +23,10 @@ def make_problem(options: GemmOptions, operands: Operands, device: Device) -> Pr
             f"expected at most the {device.sm_count} of {device.name}"
         )
     groups, (*_, m, n), k = product_shape(options, operands)
-    a_format, b_format, quantize_to = (
-        FORMATS[name] if name else None
-        for name in (options.a_format, options.b_format, options.quantize_to)
+    a_format, quantize_to = (
+        FORMATS[name] if name else None for name in (options.a_format, options.quantize_to)
     )
+    b_format = format_of(options.b_format, k, operands.b_scales, -2) if options.b_format else None
     layouts = layouts_of(operands)._asdict()
     if not reads_c(options, operands):
         layouts["c"] = None
@@ -96,7 +96,7 @@ def _aligned(tensor: Tensor) -> bool:
 
 def _layout(name: str, tensor: Tensor) -> Matrix:
     axes = OPERANDS[name].axes
-    if len(axes) == 2 and "_scales" not in name:
+    if len(axes) == 2 and "_scales" not in name and "_zeros" not in name:
         return matrix_of(tensor)
     # Along a dimension of size 1 the stride is 0, so that any index finds the one element.
     steps = [step * (size > 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)]

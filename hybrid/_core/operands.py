@@ -14,7 +14,7 @@ INDICES = (torch.int32, torch.int64)
 SIGNALS = (torch.int32, torch.uint32)
 INT32_MAX = 2**31 - 1
 _FP32 = (torch.float32,)
-_SCALES = (torch.float32, torch.uint8)
+_SCALES = (*FLOATS, torch.uint8)
 
 
 class Access(Enum):
@@ -63,6 +63,7 @@ class Operands(NamedTuple):
     # Scales are oriented like the matrix that they scale. Those of a result are contiguous.
     a_scales: Annotated[Any, Operand("mk", _SCALES)] = None
     b_scales: Annotated[Any, Operand("kn", _SCALES)] = None
+    b_zeros: Annotated[Any, Operand("kn", (torch.uint8,))] = None  # int4's, shaped like its scales
     out_scales: Annotated[Any, Operand("mn", _SCALES, Access.RESULT)] = None
     a_global: Annotated[Any, Operand("", _FP32)] = None
     b_global: Annotated[Any, Operand("", _FP32)] = None
@@ -72,6 +73,7 @@ class Operands(NamedTuple):
     # layout at another address. Only a gated gemm_act takes them, with gate and up as halves.
     b_up: Annotated[Any, Operand("kn", FLOATS)] = None
     b_scales_up: Annotated[Any, Operand("kn", _SCALES)] = None
+    b_zeros_up: Annotated[Any, Operand("kn", (torch.uint8,))] = None
     b_global_up: Annotated[Any, Operand("", _FP32)] = None
     bias_up: Annotated[Any, Operand("n", FLOATS)] = None
 
@@ -91,6 +93,14 @@ _AFTER_OUT = Operands()[3:]
 def plain_operands(a: Any, b: Any, out: Any) -> Operands:
     """``Operands(a, b, out)``, in half the host time."""
     return tuple.__new__(Operands, (a, b, out) + _AFTER_OUT)  # noqa: RUF005
+
+
+def extra_operand(name: str, extra: Any) -> dict[str, Any]:
+    """A quantized operand's third part, by its row: zero points, or else a global scale."""
+    if extra is None:
+        return {}
+    kind = "zeros" if extra.dtype is torch.uint8 else "global"
+    return {f"b_{kind}_up" if name == "b_up" else f"{name}_{kind}": extra}
 
 
 def tensors_of(operands: Operands, names: tuple[str, ...] = Operands._fields) -> dict[str, Any]:

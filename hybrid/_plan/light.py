@@ -78,10 +78,13 @@ def dequantize(
     format: str,
     dtype: torch.dtype,
     scales: Tensor,
-    global_scale: Tensor | None,
+    extra: Tensor | None,
     backend: str,
 ) -> Tensor:
-    out, parts = empty_values(data, format, dtype), {"scales": scales, "global_scale": global_scale}
+    out, parts = (
+        empty_values(data, format, dtype),
+        {"scales": scales, "global_scale or zero_points": extra},
+    )
     _launch(backend, "dequantize", out, *_read(data=data, **parts), FORMATS[format])
     return out
 

@@ -12,8 +12,8 @@ from hybrid._autograd.gemm import run_gemm
 from hybrid._autograd.modes import plain_eager
 from hybrid._core.call import GemmOptions
 from hybrid._core.checks import check_tensor
-from hybrid._core.formats import FORMATS, check_format, check_pair
-from hybrid._core.operands import FLOATS, Operands
+from hybrid._core.formats import FORMATS, check_format
+from hybrid._core.operands import FLOATS, Operands, extra_operand
 from hybrid._core.settings import forced_backend, is_batch_invariant
 from hybrid._plan.call import plain_product
 from hybrid.activation import Activation, activation_name
@@ -277,12 +277,16 @@ def _run(options: GemmOptions, a: Any, b: Any, alpha: Any, beta: Any, **operands
             raise TypeError(
                 f"b has type {type(b).__name__}; expected a QuantizedTensor, since a is one"
             )
-        check_pair("a", a.format, "b", b.format)
-        options, histories = options._replace(a_format=a.format), [a._history]
-        a, operands["a_scales"], operands["a_global"] = raw_parts("a", a, k_dim=-1)
+        parts = raw_parts("a", a, k_dim=-1)
+        if a.format == "int4":  # which kernels take only as b
+            a = a.dequantize()
+        else:
+            options, histories = options._replace(a_format=a.format), [a._history]
+            a, operands["a_scales"], operands["a_global"] = parts
     if isinstance(b, QuantizedTensor):
         options, histories = options._replace(b_format=b.format), [*histories, b._history]
-        b, operands["b_scales"], operands["b_global"] = raw_parts("b", b, k_dim=-2)
+        b, operands["b_scales"], extra = raw_parts("b", b, k_dim=-2)
+        operands |= extra_operand("b", extra)
     if (format := options.quantize_to) is not None:
         check_format("quantize_to", format)
     given = Operands(a, b, alpha=_factor("alpha", alpha), beta=_factor("beta", beta), **operands)

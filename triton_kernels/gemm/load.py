@@ -22,12 +22,14 @@ class MainloopArgs(NamedTuple):
     b: Any
     b_scales: Any = None
     a_scales: Any = None
+    b_zeros: Any = None
     a_idx: Any = None
     a_global: Any = None
     b_global: Any = None
     # The up halves of a pair. They have the layouts of their gate halves, and none of their own.
     b_up: Any = None
     b_scales_up: Any = None
+    b_zeros_up: Any = None
     b_global_up: Any = None
 
 

@@ -2,7 +2,8 @@
 
 Scales reach the product in one of three ways. Narrow ones multiply the elements as these are
 decoded, which is exact, or else go to a block-scaled MMA. fp32 ones would round the elements, so
-they multiply each step's product as it joins the accumulator.
+they multiply each step's product as it joins the accumulator. "float" ones, such as int4's, may
+change within a step, so they multiply the elements all the same.
 """
 
 from typing import Any, NamedTuple
@@ -12,8 +13,9 @@ import triton.language as tl
 
 from ..interpreter import INTERPRETED
 from ..layout import Layout, Rows, store_tile, tile_pointers, vector_pointers
-from ..quant.codec import decode, decode_scales, widen
+from ..quant.codec import DEFAULT_ZERO_POINT, decode, decode_scales, widen
 from .e2m1 import decode_words, reorder
+from .int4 import decode_int4_words
 from .load import MainloopArgs, load_a, open_a, round_to_tf32
 
 
@@ -23,6 +25,18 @@ class Source(NamedTuple):
     elements: Any
     scales: Any
     live: Any
+
+
+@triton.jit
+def _open_scales(
+    scales: tl.tensor, layout: Layout, rows: Rows, C: tl.constexpr, V: tl.constexpr
+) -> tl.tensor:
+    scales += tl.cast(rows.group, tl.int64) * layout.group_stride
+    scales += (rows.index // C.block_rows).to(tl.int64) * layout.row_stride
+    if C.scale != "fp32":
+        blocks = tl.arange(0, (V.tile_k + C.block_k - 1) // C.block_k).to(tl.int64)
+        scales = scales[:, None] + blocks[None, :] * layout.col_stride
+    return scales
 
 
 @triton.jit
@@ -42,34 +56,40 @@ def open_quantized(
     elements = tile_pointers(
         data, layout, rows.group, rows.index, tl.arange(0, V.tile_k // C.per_load)
     )
-    scales += tl.cast(rows.group, tl.int64) * scale_layout.group_stride
-    scales += (rows.index // C.block_rows).to(tl.int64) * scale_layout.row_stride
-    if C.scale != "fp32":
-        blocks = tl.arange(0, V.tile_k // C.block_k).to(tl.int64)
-        scales = scales[:, None] + blocks[None, :] * scale_layout.col_stride
-    return Source(elements, scales, rows.live)
+    return Source(elements, _open_scales(scales, scale_layout, rows, C, V), rows.live)
 
 
 @triton.jit
 def open_quantized_b(
     args: MainloopArgs, layouts: MainloopArgs, rows: Rows, units: tl.tensor, V: tl.constexpr
-) -> Source:
-    """`units` is the number of rows in each half of a pair."""
+) -> tl.tuple:
+    """b's `Source`, and its zero points' addresses. Each half of a pair has `units` rows."""
     B: tl.constexpr = V.b
     b = open_quantized(args.b, args.b_scales, layouts.b, layouts.b_scales, rows, B, V)
+    zeros = 0
+    if layouts.b_zeros is not None:
+        zeros = _open_scales(args.b_zeros, layouts.b_zeros, rows, B, V)
     if args.b_up is not None:
         up_rows = Rows(rows.group, rows.index - units, rows.live)
         up = open_quantized(args.b_up, args.b_scales_up, layouts.b, layouts.b_scales, up_rows, B, V)
         is_gate = rows.index < units
         scales = tl.where(is_gate if B.scale == "fp32" else is_gate[:, None], b.scales, up.scales)
         b = Source(tl.where(is_gate[:, None], b.elements, up.elements), scales, rows.live)
-    return b
+        if layouts.b_zeros is not None:
+            up_zeros = _open_scales(args.b_zeros_up, layouts.b_zeros, up_rows, B, V)
+            zeros = tl.where(is_gate[:, None], zeros, up_zeros)
+    return b, zeros
 
 
 @triton.jit
 def _load_from(pointers: tl.tensor, layout: Layout, first: tl.tensor, live: tl.tensor) -> tl.tensor:
     mask = live[:, None] & (first + tl.arange(0, pointers.shape[1]) < layout.cols)[None, :]
     return tl.load(pointers + tl.cast(first, tl.int64) * layout.col_stride, mask, other=0.0)
+
+
+@triton.jit
+def _first_block(k: tl.tensor, C: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    return k // C.block_k if C.block_k > V.tile_k else k // V.tile_k * (V.tile_k // C.block_k)
 
 
 @triton.jit
@@ -88,7 +108,7 @@ def _load(
         offset = tl.cast(k // C.block_k, tl.int64) * scale_layout.col_stride
         scales = tl.load(source.scales + offset, source.live, other=0.0)
     else:
-        scales = _load_from(source.scales, scale_layout, step * source.scales.shape[1], source.live)
+        scales = _load_from(source.scales, scale_layout, _first_block(k, C, V), source.live)
     return elements, scales
 
 
@@ -102,19 +122,27 @@ def _as_operand(values: tl.tensor, V: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _decode(elements: tl.tensor, scales: tl.tensor, C: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+def _decode(
+    elements: tl.tensor, scales: tl.tensor, zeros: tl.tensor, C: tl.constexpr, V: tl.constexpr
+) -> tl.tensor:
     """A tile as the MMA takes it, times its scales unless those are fp32."""
     ELEMENT: tl.constexpr = C.element
     SCALE: tl.constexpr = C.scale
     if V.mma == "e4m3":
         values = elements
+    elif C.per_load == 8 and ELEMENT == "int4":
+        values = _as_operand(decode_int4_words(elements, scales, zeros, V.mma == "fp16"), V)
     elif C.per_load == 8:
         values = _as_operand(decode_words(elements, scales, SCALE), V)
     elif SCALE == "fp32":
         values = _as_operand(decode(elements, ELEMENT), V)
     else:
-        blocks = decode(elements, ELEMENT).reshape(scales.shape[0], scales.shape[1], C.block_k)
-        blocks = blocks.to(tl.float32) * decode_scales(scales, SCALE)[:, :, None]
+        BLOCKS: tl.constexpr = scales.shape[1]
+        blocks = decode(elements, ELEMENT).reshape(scales.shape[0], BLOCKS, V.tile_k // BLOCKS)
+        blocks = blocks.to(tl.float32)
+        if ELEMENT == "int4":
+            blocks -= zeros[:, :, None]
+        blocks *= decode_scales(scales, SCALE)[:, :, None]
         values = _as_operand(blocks.reshape(scales.shape[0], V.tile_k), V)
     return values
 
@@ -129,7 +157,7 @@ def _load_a(
         tile, scales = _as_operand(load_a(a, args, layouts, k, k, V), V), 1.0
     else:
         elements, scales = _load(a, layouts.a, layouts.a_scales, k, A, V)
-        tile = _decode(elements, scales, A, V)
+        tile = _decode(elements, scales, 0, A, V)
     if V.reorders_a:
         tile = reorder(tile)
     return tile, scales
@@ -182,7 +210,7 @@ def _block_scaled_dot(a: tl.tuple, b: tl.tuple, acc: tl.tensor, V: tl.constexpr)
 def quantized_step(
     acc: tl.tensor,
     a: tl.tuple,
-    b: Source,
+    b: tl.tuple,
     args: MainloopArgs,
     layouts: MainloopArgs,
     k: tl.tensor,
@@ -191,17 +219,21 @@ def quantized_step(
     """`acc`, which is (tile_n, tile_m) if the operands are swapped, plus the product at `k`."""
     A: tl.constexpr = V.a
     B: tl.constexpr = V.b
-    b_raw = _load(b, layouts.b, layouts.b_scales, k, B, V)
+    b_raw = _load(b[0], layouts.b, layouts.b_scales, k, B, V)
     if V.mma == "scaled":
         acc = _block_scaled_dot(_load(a, layouts.a, layouts.a_scales, k, A, V), b_raw, acc, V)
     else:
         a_tile, a_scales = _load_a(a, args, layouts, k, V)
-        b_tile = _decode(b_raw[0], b_raw[1], B, V)
+        if layouts.b_zeros is None:
+            zeros = tl.full(b_raw[1].shape, DEFAULT_ZERO_POINT, tl.uint8)
+        else:
+            zeros = _load_from(b[1], layouts.b_zeros, _first_block(k, B, V), b[0].live)
+        b_tile = _decode(b_raw[0], b_raw[1], zeros, B, V)
         left, right = (b_tile, a_tile) if V.swapped else (a_tile, b_tile)
         precision: tl.constexpr = "tf32" if V.tf32 else "ieee"
         if B.scale == "fp32":
             product = tl.dot(left, right.T, input_precision=precision)
-            if A is not None:
+            if A is not None and A.scale == "fp32":
                 product *= a_scales[None, :] if V.swapped else a_scales[:, None]
             acc += product * (b_raw[1][:, None] if V.swapped else b_raw[1][None, :])
         else:

@@ -1,7 +1,7 @@
 """Converts between floats and the narrow encodings, exactly and on any GPU.
 
-Encodings go by name: "e4m3", "e5m2", "e2m1", "e8m0" and "fp32". The narrow ones are handled as
-bytes, since not every GPU has types for them.
+Encodings go by name: "e4m3", "e5m2", "e2m1", "int4", "e8m0", "fp32", and "float" for scales of any
+float type. The narrow ones are handled as bytes, since not every GPU has types for them.
 """
 
 import triton
@@ -12,6 +12,8 @@ from ..interpreter import INTERPRETED
 
 INFINITY = tl.constexpr(0x7F800000)  # as the bits of an fp32
 SPREAD_SCALE = tl.constexpr(2.0**14)
+CODE_SCALE = tl.constexpr(2.0**24)
+DEFAULT_ZERO_POINT = tl.constexpr(8)
 _FP8_NAN = tl.constexpr(0x7F)
 _ROUNDER = tl.constexpr(2.0**23)  # adding this leaves the nearest integer in an fp32's low bits
 
@@ -66,11 +68,32 @@ def spread_nibbles(raw: tl.tensor) -> tl.tensor:
     return tl.interleave(even, odd)
 
 
+_SPREAD_CODES = tl.constexpr(
+    "{ .reg .b32 e, o; and.b32 e, $4, 0x0F0F0F0F; shr.b32 o, $4, 4; and.b32 o, o, 0x0F0F0F0F;"
+    " prmt.b32 $0, e, 0, 0x4140; prmt.b32 $1, e, 0, 0x4342;"
+    " prmt.b32 $2, o, 0, 0x4140; prmt.b32 $3, o, 0, 0x4342; }"
+)
+
+
+@triton.jit
+def spread_codes(raw: tl.tensor) -> tl.tensor:
+    """The int4 codes of some bytes, divided by CODE_SCALE: as fp16, each is a subnormal."""
+    if not INTERPRETED and cuda_capability_geq(8):
+        even, odd = tl.inline_asm_elementwise(
+            _SPREAD_CODES, "=r,=r,=r,=r,r", [raw], (tl.float16, tl.float16), is_pure=True, pack=4
+        )
+    else:
+        even, odd = _half(raw & 0x0F), _half(raw >> 4)
+    return tl.interleave(even, odd)
+
+
 @triton.jit
 def decode(raw: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    """Elements as fp16, which holds them all exactly. e2m1 doubles the last dimension."""
+    """Elements as fp16, which holds them all exactly. Four-bit ones double the last dimension."""
     if ELEMENT == "e2m1":
         values = spread_nibbles(raw) * SPREAD_SCALE
+    elif ELEMENT == "int4":  # the codes
+        values = (spread_codes(raw) * 2.0**12) * 2.0**12
     elif ELEMENT == "e5m2":
         values = _half(raw.to(tl.uint16) << 8)
     elif not INTERPRETED and cuda_capability_geq(8, 9):
@@ -89,8 +112,8 @@ def decode_scales(raw: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
         # The top bit of the fraction turns 0 into the subnormal 2^-127, and Inf into NaN.
         exponent = raw.to(tl.int32)
         scales = from_bits(exponent << 23 | tl.where((exponent + 1) & 0xFE == 0, 1 << 22, 0))
-    elif SCALE == "fp32":
-        scales = raw
+    elif SCALE == "fp32" or SCALE == "float":
+        scales = widen(raw)
     else:
         scales = decode(raw, SCALE).to(tl.float32)
     return scales
@@ -142,6 +165,14 @@ def encode_fp8_words(four: tl.tuple, ELEMENT: tl.constexpr) -> tl.tensor:
 def _unzip(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The even and the odd columns of a matrix."""
     return tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+
+
+@triton.jit
+def encode_int4(x: tl.tensor) -> tl.tensor:
+    """The codes nearest to fp32 x, ties to even and within ±7, two to a byte. NaN gives zero's."""
+    x = tl.minimum(tl.maximum(tl.where(x == x, x, 0.0), -7.0), 7.0)
+    even, odd = _unzip(to_bits(x + (_ROUNDER + DEFAULT_ZERO_POINT)) & 0x0F)
+    return (even | odd << 4).to(tl.uint8)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ..dependent import let_next_start, wait_for_previous
 from ..layout import Layout
-from .codec import decode, decode_scales
+from .codec import DEFAULT_ZERO_POINT, decode, decode_scales
 from .tiles import Blocks, Tiling, locate
 
 RUN = tl.constexpr(8)  # the vector width: consecutive values along K, which share one scale
@@ -46,6 +46,7 @@ def dequantize_kernel(
     out: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
+    zeros: tl.tensor,
     global_scale: tl.tensor,
     row_counts: tl.tensor,
     group_sizes: tl.tensor,
@@ -53,6 +54,7 @@ def dequantize_kernel(
     layout: Layout,
     data_layout: Layout,
     scale_layout: Layout,
+    zero_layout: Layout,
     strides: VectorStrides,
     tiling: Tiling,
     blocks: Blocks,
@@ -75,7 +77,7 @@ def dequantize_kernel(
             return
         limit = tl.minimum(count, limit).to(tl.int32)
 
-    PER_BYTE: tl.constexpr = 2 if blocks.element == "e2m1" else 1
+    PER_BYTE: tl.constexpr = 2 if blocks.element == "e2m1" or blocks.element == "int4" else 1
     # Index the tile as (vectors in memory order, RUN), so that a thread loads only its own scales.
     ACROSS: tl.constexpr = tiling.k // RUN
     index = tl.arange(0, tiling.rows * ACROSS)[:, None]
@@ -92,7 +94,12 @@ def dequantize_kernel(
     scale_cols = tl.minimum(_block_of(runs, blocks.k // RUN), scale_layout.cols - 1)
     factors = tl.load(_pointers(scales, scale_layout, matrix, scale_rows, scale_cols))
 
-    values = decode(raw, blocks.element).to(tl.float32) * decode_scales(factors, blocks.scale)
+    values = decode(raw, blocks.element).to(tl.float32)
+    if zeros is not None:
+        values -= tl.load(_pointers(zeros, zero_layout, matrix, scale_rows, scale_cols))
+    elif blocks.element == "int4":
+        values -= DEFAULT_ZERO_POINT
+    values *= decode_scales(factors, blocks.scale)
     if global_scale is not None:
         values *= _element(global_scale, strides.global_scale, matrix)
     cols = runs * RUN + tl.arange(0, RUN)[None, :]

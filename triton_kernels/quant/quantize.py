@@ -4,8 +4,25 @@ import triton
 import triton.language as tl
 
 from ..layout import Layout, Rows, store_tile, tile_pointers
-from .codec import decode_scales, encode_e2m1, encode_fp8, from_bits, to_bits, widen
-from .scaling import divide, e8m0_scale, finite_or_nan, fp32_scale, is_finite, largest_magnitude
+from .codec import (
+    INFINITY,
+    decode_scales,
+    encode_e2m1,
+    encode_fp8,
+    encode_int4,
+    from_bits,
+    to_bits,
+    widen,
+)
+from .scaling import (
+    divide,
+    e8m0_scale,
+    finite_or_nan,
+    fp32_scale,
+    is_finite,
+    largest_magnitude,
+    narrowed_scale,
+)
 from .tiles import Blocks, Tiling, locate
 
 _SMALLEST_E4M3 = tl.constexpr(2.0**-9)
@@ -126,9 +143,11 @@ def quantize_kernel(
     if blocks.scale == "e8m0":
         raw, inverse = e8m0_scale(amax, blocks.largest_element, ROUND_UP)
         tile *= inverse
-    elif blocks.scale == "fp32":
-        raw = fp32_scale(amax, blocks.largest_element)
-        tile = divide(tile, raw)
+    elif blocks.scale != "e4m3":
+        raw = narrowed_scale(fp32_scale(amax, blocks.largest_element), scales.dtype.element_ty)
+        if blocks.scale == "power_of_two":
+            raw = finite_or_nan(from_bits(to_bits(raw) + (2**23 - 1) & INFINITY), amax)
+        tile = divide(tile, widen(raw))
     else:
         peak = from_bits(tl.load(peaks + matrix))
         outer = fp32_scale(peak, blocks.largest_element * blocks.largest_scale)
@@ -142,6 +161,8 @@ def quantize_kernel(
         words = tl.reshape(encode_e2m1(tile), (tiling.rows, tiling.k // WIDTH, WIDTH // 8))
         words = tl.reshape(tl.where(is_finite(amax), words, 0), (tiling.rows, tiling.k // 8))
         _store(data.to(tl.pointer_type(tl.uint32)), data_layout, tiling, words)
+    elif blocks.element == "int4":
+        _store(data, data_layout, tiling, encode_int4(tile))
     else:
         _store(data, data_layout, tiling, encode_fp8(tile, blocks.element))
     _store(scales, scale_layout, tiling, tl.reshape(raw, (raw.shape[0], raw.shape[1])))

@@ -71,6 +71,17 @@ def fp32_scale(amax: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
     return finite_or_nan(from_bits(tl.maximum(to_bits(scale), _SMALLEST_NORMAL)), amax)
 
 
+@triton.jit
+def narrowed_scale(scale: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """An `fp32_scale`, rounded to the nearest positive `dtype`."""
+    if dtype == tl.bfloat16:  # the interpreter's own cast truncates
+        bits = to_bits(scale)
+        scale = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.int16).to(dtype, bitcast=True)
+    elif dtype == tl.float16:
+        scale = tl.where(scale < 2.0**-24, 2.0**-24, scale).to(dtype)
+    return scale
+
+
 @triton.constexpr_function
 def _exponent_bias(largest: float, round_up: bool) -> int:
     """What to add to the bits of amax for its exponent field to be that of the scale."""

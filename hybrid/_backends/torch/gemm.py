@@ -88,10 +88,10 @@ def _of_group(problem: Problem, operands: Operands, group: int) -> Operands:
     return operands._replace(**{"c": None, **views})
 
 
-def _values(data: Tensor, scales: Tensor, global_scale: Any, format: Format) -> Tensor:
+def _values(data: Tensor, scales: Tensor, extra: Any, format: Format) -> Tensor:
     """A quantized matrix that has K last, in fp32."""
     out = data.new_empty(len(data), data.shape[1] * format.element.per_byte, dtype=torch.float32)
-    dequantize(out, data, scales, global_scale, format)
+    dequantize(out, data, scales, extra, format)
     return out
 
 
@@ -111,7 +111,8 @@ def _b_values(problem: Problem, x: Operands) -> Tensor:
         up = gate._replace(b=x.b_up, **{name[:-3]: getattr(x, name) for name in others})
         return torch.cat([_b_values(problem, half).T for half in (gate, up)]).T
     if problem.b_format:
-        return _values(x.b.T, x.b_scales.T, x.b_global, problem.b_format).T
+        extra = x.b_global if x.b_zeros is None else x.b_zeros.T
+        return _values(x.b.T, x.b_scales.T, extra, problem.b_format).T
     return x.b
 
 

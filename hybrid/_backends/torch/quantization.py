@@ -6,27 +6,44 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hybrid._core.formats import E2M1, E4M3, E8M0, FP32, Encoding, Format
+from hybrid._core.formats import (
+    DEFAULT_ZERO_POINT,
+    E2M1,
+    E4M3,
+    E8M0,
+    INT4,
+    POWER_OF_TWO,
+    Encoding,
+    Format,
+    format_of,
+)
 
 _SMALLEST_FP32_SCALE = 2.0**-126
+_SMALLEST_FP16_SCALE = 2.0**-24
 _SMALLEST_E4M3_SCALE = 2.0**-9
 
 
 def _encode(x: Tensor, encoding: Encoding) -> Tensor:
     x = x.clamp(-encoding.largest, encoding.largest)
-    if encoding is not E2M1:
+    if encoding is INT4:
+        codes = x.round().nan_to_num(0) + DEFAULT_ZERO_POINT
+    elif encoding is E2M1:
+        # Codes grow by one for each 0.5 up to 2, for each 1 up to 4, and for each 2 after that.
+        size = x.abs()
+        codes = (2 * size).round().minimum(size.round() + 2).minimum((size / 2).round() + 4)
+        codes = (codes + 8 * x.signbit()).nan_to_num(0)
+    else:
         return x.to(encoding.native).view(torch.uint8).masked_fill(x.isnan(), 0x7F)
-    # Codes grow by one for each 0.5 up to 2, for each 1 up to 4, and for each 2 after that.
-    size = x.abs()
-    codes = (2 * size).round().minimum(size.round() + 2).minimum((size / 2).round() + 4)
-    codes = (codes + 8 * x.signbit()).nan_to_num(0).to(torch.uint8)
+    codes = codes.to(torch.uint8)
     return codes[..., ::2] | codes[..., 1::2] << 4
 
 
 def _decode(raw: Tensor, encoding: Encoding) -> Tensor:
-    if encoding is not E2M1:
+    if encoding.per_byte == 1:
         return raw.view(encoding.native).float()
     codes = torch.stack((raw & 15, raw >> 4), -1).flatten(-2)
+    if encoding is INT4:
+        return codes.float()
     steps = (codes & 7).float()
     size = (steps / 2).maximum(steps - 2).maximum(2 * steps - 8)
     return torch.where(codes > 7, -size, size)
@@ -72,8 +89,11 @@ def quantize(
     amax = _block_amax(x.abs(), format).nan_to_num(math.nan, math.nan)
     if format.scale is E8M0:
         scales.copy_(_power_of_two(amax, largest, round_up))
-    elif format.scale is FP32:
-        scales.copy_(_divide(amax, largest).clamp(min=_SMALLEST_FP32_SCALE))
+    elif format.scale is not E4M3:
+        smallest = _SMALLEST_FP16_SCALE if format.fits_fp16 else _SMALLEST_FP32_SCALE
+        scales.copy_(_divide(amax, largest).clamp(min=smallest))
+        if format.scale is POWER_OF_TWO:
+            scales.view(torch.int32).add_(2**23 - 1).bitwise_and_(0x7F800000)
         scales.masked_fill_(amax.isnan(), math.nan)  # the same NaN on every device
     if global_scale is None:
         divisors = _decode(scales, format.scale)
@@ -87,11 +107,15 @@ def quantize(
 
 
 def dequantize(
-    out: Tensor, data: Tensor, scales: Tensor, global_scale: Tensor | None, format: Format
+    out: Tensor, data: Tensor, scales: Tensor, extra: Tensor | None, format: Format
 ) -> None:
-    factors = _spread(_decode(scales, format.scale), format, *out.shape[-2:])
-    values = _decode(data, format.element) * factors
-    out.copy_(values if global_scale is None else values * global_scale[..., None, None])
+    """`extra` is a global scale, or int4's zero points."""
+    rows, k = out.shape[-2:]
+    format, values = format_of(format.name, k, scales), _decode(data, format.element)
+    if format.element is INT4:
+        values -= DEFAULT_ZERO_POINT if extra is None else _spread(extra, format, rows, k)
+    values = values * _spread(_decode(scales, format.scale), format, rows, k)
+    out.copy_(values * extra[..., None, None] if format.two_level and extra is not None else values)
 
 
 def _padded_rows(rows: int, strips: int, offsets: Tensor) -> Tensor:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from hybrid._core import device as devices
 from hybrid._core.activations import Activation
-from hybrid._core.formats import E4M3, Format
+from hybrid._core.formats import E4M3, Format, format_of
 from hybrid._core.layouts import layouts_of, matrix_of
 from hybrid._core.memory import empty_matrix
-from hybrid._core.operands import Operands
+from hybrid._core.operands import Operands, extra_operand
 from hybrid._core.problem import Matrix
 from hybrid.triton_kernels.gemv import MAX_CHOICES, TILE_N, Args, Variant, gemv_kernel
 from hybrid.triton_kernels.launch import VECTOR_BYTES, Launcher, multiple
@@ -46,6 +46,11 @@ class Projection(NamedTuple):
     @property
     def k(self) -> int:
         return self.args.w.shape[-1] * (self.w_format.element.per_byte if self.w_format else 1)
+
+    @property
+    def format(self) -> Format | None:
+        """The weight's, with int4's own group and type of scale."""
+        return self.w_format and format_of(self.w_format.name, self.k, self.args.scales)
 
     @property
     def chunk(self) -> int:
@@ -84,13 +89,15 @@ def _aligned_layout(matrix: Matrix, k: int) -> Layout:
 
 
 def _layouts(p: Projection) -> Args:
-    x, w, scales, global_scale, bias, *routing = p.args
-    m = layouts_of(Operands(x, w, None, bias=bias, b_scales=scales, b_global=global_scale))
+    x, w, scales, extra, bias, *routing = p.args
+    m = layouts_of(Operands(x, w, None, bias=bias, b_scales=scales, **extra_operand("b", extra)))
+    global_scale, bias = (v and Strides(v.group_stride, v.col_stride) for v in (m.b_global, m.bias))
     return Args(
         _aligned_layout(m.a._replace(row_stride=p.k) if p.combines else m.a, p.k),
         _aligned_layout(m.b, p.k),
         m.b_scales and Layout(*m.b_scales[1:6]),
-        *(v and Strides(v.group_stride, v.col_stride) for v in (m.b_global, m.bias)),
+        Layout(*m.b_zeros[1:6]) if m.b_zeros else global_scale,
+        bias,
         *(None if t is None else Strides(*t.stride()) for t in routing),
     )
 
@@ -108,7 +115,7 @@ def plan(p: Projection) -> Callable[..., Tensor]:
         p.combines,
         p.activation.gated,
         p.interleave if p.activation.gated else None,
-        operand_format(p.w_format, in_words=False),
+        operand_format(p.format, in_words=False),
         p.x_format.scale.name if p.x_format else None,
         p.x_format.block_k if p.x_format else None,
         p.pair,

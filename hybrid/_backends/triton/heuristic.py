@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 from triton import cdiv
 
 from hybrid._core.device import Device
-from hybrid._core.formats import E2M1, FP32, Format
+from hybrid._core.formats import FP32, Format
 from hybrid._core.problem import Epilogue, Grouping, Matrix, Problem
 from hybrid.config import GemmConfig
 from hybrid.triton_kernels.launch import Multiple
@@ -91,6 +91,10 @@ def _needs_registers(problem: Problem) -> bool:
     return problem.epilogue is Epilogue.DACT or problem.long_sum
 
 
+def _has_4_bits(problem: Problem) -> bool:
+    return bool(problem.b_format and problem.b_format.element.per_byte == 2)
+
+
 def _bytes_per_value(matrix: Matrix, format: Format | None) -> float:
     if format is None:
         return matrix.dtype.itemsize
@@ -124,11 +128,7 @@ def _quantized_resources(
         return Resources(4, stages_within(budget // 2), 2)
     # Four warps also hold a 128 × 128 tile, if they need no second accumulator and no `preact`.
     # Two such CTAs fit with three stages, since b's third is in registers.
-    lean = (
-        problem.layouts.b.dtype is E2M1.native
-        and problem.epilogue is not Epilogue.DACT
-        and not rows
-    )
+    lean = _has_4_bits(problem) and problem.epilogue is not Epilogue.DACT and not rows
     pair_bytes = 2 * (2 * stage + tile.k * tile.m * a_bytes)
     if lean and tile.m * tile.n == 128 * 128 and pair_bytes < device.shared_memory:
         return Resources(4, 3, 2)
@@ -227,7 +227,7 @@ def _quantized_tiles(problem: Problem, device: Device) -> tuple[tuple[int, int, 
         return _BLOCK_SCALED_TILES
     if _is_lean(problem) or device.kind == "hip":
         return _LEAN_MIXED_INPUT_TILES
-    return _FP4_TILES if problem.layouts.b.dtype is E2M1.native else _FP8_TILES
+    return _FP4_TILES if _has_4_bits(problem) else _FP8_TILES
 
 
 def tile_k_reason(problem: Problem, wanted: GemmConfig) -> str | None:

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from hybrid._core.formats import E2M1, E8M0, Format
+from hybrid._core.formats import E2M1, E8M0, INT4, Format, format_of
 from hybrid.triton_kernels.launch import VECTOR_BYTES, Launcher
 from hybrid.triton_kernels.layout import Layout, matrix_layout
 from hybrid.triton_kernels.quant.dequantize import RUN, VectorStrides, dequantize_kernel
@@ -81,7 +81,7 @@ def _plan_quantize(device: int, x: Matrices, format: Format, round_up: bool) -> 
     }
 
     # The kernel writes e2m1 in 32-bit words, and only two are sure to be aligned.
-    width, itemsize = (k // 8, 8) if format.element is E2M1 else (k, 1)
+    width, itemsize = (k // 8, 8) if format.element is E2M1 else (k // format.element.per_byte, 1)
     down, across = format.scale_shape(rows, k)
     encode = Launcher(
         quantize_kernel,
@@ -131,6 +131,7 @@ def _plan_dequantize(
     out: Matrices,
     data: Matrices,
     scales: Matrices,
+    zeros: Matrices | None,
     format: Format,
     *vectors: tuple[torch.dtype, int] | None,
 ) -> Launcher:
@@ -145,6 +146,7 @@ def _plan_dequantize(
         out.layout(),
         data.layout(run_bytes),
         Layout(*scales.steps()),
+        zeros and Layout(*zeros.steps()),
         VectorStrides(*(vector[1] if vector else 0 for vector in vectors)),
         tiling,
         _blocks(format),
@@ -158,7 +160,7 @@ def dequantize(
     out: Tensor,
     data: Tensor,
     scales: Tensor,
-    global_scale: Tensor | None,
+    extra: Tensor | None,
     format: Format,
     *,
     row_counts: Tensor | None = None,
@@ -171,19 +173,21 @@ def dequantize(
 
     Args:
         out: (..., rows, K), whose batch dimensions have a common stride.
+        extra: a global scale, or int4's zero points.
         row_counts: (G,), how many rows of each matrix are needed.
         group_sizes: (G,), as masked_m. A matrix is needed only if its group has rows.
         group_offsets: (G+1,), as cu_seqlens_m, to the same effect.
     """
+    format = format_of(format.name, out.shape[-1], scales)
+    zeros, global_scale = (extra, None) if format.element is INT4 else (None, extra)
     if global_scale is not None and global_scale.dim() > 1:
         global_scale = global_scale.flatten()
     if out.dim() > 3:  # unlike _batched, this never copies
         out = out.view(math.prod(out.shape[:-2]), *out.shape[-2:])
-    matrices = (out, _batched(data), _batched(scales))
+    matrices = (out, _batched(data), _batched(scales), None if zeros is None else _batched(zeros))
     vectors = (global_scale, row_counts, group_sizes, group_offsets)
-    launch = _plan_dequantize(
-        out.get_device(), *map(Matrices.of, matrices), format, *map(_vector, vectors)
-    )
+    layouts = (None if x is None else Matrices.of(x) for x in matrices)
+    launch = _plan_dequantize(out.get_device(), *layouts, format, *map(_vector, vectors))
     launch(*matrices, *vectors)
 
 

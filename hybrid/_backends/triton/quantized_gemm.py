@@ -7,7 +7,7 @@ import torch
 from triton import cdiv
 
 from hybrid._core.device import Device
-from hybrid._core.formats import E2M1, E4M3, E8M0, FP32, Format
+from hybrid._core.formats import E2M1, E4M3, FP32, INT4, Format
 from hybrid._core.operands import Operands
 from hybrid._core.problem import Grouping, Matrix, Problem
 from hybrid.triton_kernels.gemm.load import MainloopArgs
@@ -19,6 +19,7 @@ from hybrid.triton_kernels.layout import Layout, matrix_layout
 from .layouts import aligned_matrices, kernel_layout, layout_of, stride_of
 
 PROMOTION_K = 128  # the most of K that one step may cover under fp32 scales
+_WHOLE_ROW = 2**30
 _WORD = 4  # bytes
 _PREPARE_FROM = 64  # rows in a tile
 _PREPARED_ROWS = 16  # per program
@@ -44,12 +45,11 @@ def mma_of(problem: Problem, device: Device) -> str:
     if problem.a_format is None:
         if problem.layouts.a.dtype is torch.float32:
             return "fp32"
-        # An element times an e8m0 scale may lie far outside fp16's range.
-        return (
-            "fp16"
-            if problem.layouts.a.dtype is torch.float16 and format.scale is not E8M0
-            else "bf16"
-        )
+        # fp32 scales are applied after the MMA, and others may leave fp16's range before it.
+        in_range = format.fits_fp16 or format.scale is FP32
+        return "fp16" if problem.layouts.a.dtype is torch.float16 and in_range else "bf16"
+    if problem.a_format.scale is not format.scale:
+        return "bf16"
     capability = device.capability if device.kind == "cuda" else (0, 0)
     if format.scale is FP32:
         return "e4m3" if capability >= (8, 9) else "fp16"
@@ -61,22 +61,27 @@ def mma_of(problem: Problem, device: Device) -> str:
     return "scaled" if capability[0] in (10, 12) and native and alike and k_major else "bf16"
 
 
-def operand_format(format: Format | None, in_words: bool) -> OperandFormat | None:
+def operand_format(
+    format: Format | None, in_words: bool, promotes: bool = True
+) -> OperandFormat | None:
+    """Unless the GEMM `promotes` each step's product, fp32 scales go into the elements too."""
     if format is None:
         return None
+    scale = "float" if format.scale is FP32 and not promotes else format.scale.name
     return OperandFormat(
         format.element.name,
-        format.scale.name,
+        scale,
         # Along a dimension with one scale the stride is 0, so any size of block finds it.
         format.block_rows or 1,
-        format.block_k or PROMOTION_K,
+        format.block_k or (PROMOTION_K if scale == "fp32" else _WHOLE_ROW),
         per_load=format.element.per_byte * (_WORD if in_words else 1),
     )
 
 
 def _in_words(problem: Problem, name: str, mma: str) -> bool:
-    matrix = getattr(problem.layouts, name)
-    return matrix.dtype is E2M1.native and mma == "bf16" and _runs_along_k(matrix, name, _WORD)
+    format = getattr(problem, f"{name}_format")
+    mmas = {E2M1: ("bf16",), INT4: ("bf16", "fp16")}.get(format and format.element, ())
+    return mma in mmas and _runs_along_k(getattr(problem.layouts, name), name, _WORD)
 
 
 def prepares_a(problem: Problem, mma: str, tile_m: int) -> bool:
@@ -97,8 +102,9 @@ def variant_fields(problem: Problem, device: Device, tile_m: int) -> dict[str, A
         return {}
     mma = mma_of(problem, device)
     words = _in_words(problem, "b", mma)
+    a_words = words and _in_words(problem, "a", mma)
     return {
-        "a": operand_format(problem.a_format, words and _in_words(problem, "a", mma)),
+        "a": operand_format(problem.a_format, a_words, problem.b_format.scale is FP32),
         "b": operand_format(problem.b_format, words),
         "mma": mma,
         # Only wgmma's left operand can come from registers, and only its right one can be narrow.
@@ -126,6 +132,8 @@ def mainloop_layouts(problem: Problem, variant: Variant) -> MainloopArgs:
             matrix, scales = (getattr(problem.layouts, each) for each in (name, f"{name}_scales"))
             layouts[name] = _element_layout(matrix, name, format)
             layouts[f"{name}_scales"] = _scale_layout(scales, name)
+    if zeros := problem.layouts.b_zeros:
+        layouts["b_zeros"] = _scale_layout(zeros, "b")
     return MainloopArgs(**layouts)
 
 
@@ -139,7 +147,8 @@ def plan_preparation(
         problem.groups if batched else 1,
         cdiv(problem.k, variant.tile_k) * variant.tile_k,
     )
-    matrix = Matrix(torch.bfloat16, a.rows, width, a.rows * width if batched else 0, width, 1, True)
+    dtype = _MMA_DTYPES[str(variant.mma)]
+    matrix = Matrix(dtype, a.rows, width, a.rows * width if batched else 0, width, 1, True)
     masked = problem.grouping is Grouping.MASKED and groups == problem.groups
     # Only these fields of a variant matter here, and the others would multiply the kernels.
     short = Variant(_PREPARED_ROWS, 0, variant.tile_k, a=variant.a, b=variant.b, mma=variant.mma)

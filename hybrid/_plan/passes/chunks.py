@@ -1,6 +1,7 @@
 """Cuts a GEMM into smaller ones, by groups or by columns, so that each needs only part of b."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -10,8 +11,13 @@ from hybrid._core.problem import Epilogue, Grouping, Problem
 SCRATCH_BYTES = 256 << 20  # of b's values at once, unless one matrix is larger and cannot be cut
 _COLUMN_STEP = 256  # a multiple of every block of scales and of gates, and of 16 bytes
 
-# Where to write some of b's values, and the elements and scales that they come from. K is last.
-Views = tuple[Tensor, Tensor, Tensor]
+# Elements, scales and any zero points, with K last.
+Parts = tuple[Tensor, Tensor, Tensor | None]
+Views = tuple[Tensor, Tensor, Tensor, Tensor | None]  # where to write b's values, and their `Parts`
+
+
+def _sliced(b: Parts, elements: Any, blocks: Any) -> Parts:
+    return b[0][elements], b[1][blocks], None if b[2] is None else b[2][blocks]
 
 
 @dataclass(frozen=True)
@@ -24,9 +30,9 @@ class Chunk:
         """This part of the whole GEMM's operands, but for b."""
         return x
 
-    def weights(self, out: Tensor, data: Tensor, scales: Tensor, block: int | None) -> list[Views]:
+    def weights(self, out: Tensor, b: Parts, block: int | None) -> list[Views]:
         """What fills `out` with this part of b, given all of it. `block` rows share a scale."""
-        return [(out, data, scales)]
+        return [(out, *b)]
 
 
 @dataclass(frozen=True)
@@ -46,8 +52,8 @@ class _Groups(Chunk):
             ]
         return x._replace(group_order=None, **parts)
 
-    def weights(self, out: Tensor, data: Tensor, scales: Tensor, block: int | None) -> list[Views]:
-        return [(out, data[self.groups], scales[self.groups])]
+    def weights(self, out: Tensor, b: Parts, block: int | None) -> list[Views]:
+        return [(out, *_sliced(b, self.groups, self.groups))]
 
 
 @dataclass(frozen=True)
@@ -73,11 +79,11 @@ class _Columns(Chunk):
         }
         return x._replace(**parts)
 
-    def weights(self, out: Tensor, data: Tensor, scales: Tensor, block: int | None) -> list[Views]:
-        spans, views = self._spans(data.shape[1]), []
+    def weights(self, out: Tensor, b: Parts, block: int | None) -> list[Views]:
+        spans, views = self._spans(b[0].shape[1]), []
         for target, span in zip(out.chunk(len(spans), 1), spans, strict=True):
             blocks = slice(span.start // block, -(-span.stop // block)) if block else slice(None)
-            views.append((target, data[:, span], scales[:, blocks]))
+            views.append((target, *_sliced(b, (slice(None), span), (slice(None), blocks))))
         return views
 
 

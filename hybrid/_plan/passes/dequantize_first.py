@@ -6,6 +6,7 @@ goes into alpha. The scratch memory is a's values, and one chunk of b's at a tim
 
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch import Tensor
 from hybrid import _backends
 from hybrid._backends import FixedLaunch, Launch, for_each_size
 from hybrid._backends.global_scales import folded, with_folding
-from hybrid._core.formats import E4M3, Format
+from hybrid._core.formats import Format
 from hybrid._core.operands import Operands
 from hybrid._core.problem import Grouping, Matrix, Problem
 from hybrid._plan.dispatch import Decision
@@ -21,7 +22,8 @@ from hybrid._plan.dispatch import Decision
 from . import chunks
 from .direct import Plan, Request, direct
 
-_DEQUANTIZED = dict.fromkeys(("b_scales", "b_up", "b_scales_up"))  # what b's values stand for
+# What b's values stand for.
+_DEQUANTIZED = dict.fromkeys(("b_scales", "b_zeros", "b_up", "b_scales_up", "b_zeros_up"))
 
 
 def _scratch(
@@ -47,9 +49,9 @@ def _allocate(matrix: Matrix, groups: int, device: torch.device) -> Tensor:
 
 
 def _converts_a(problem: Problem) -> bool:
-    """Only NVFP4's values are sure to lie within fp16's range, so others take a to bf16."""
+    """An fp16 a goes to bf16, unless b's values are sure to lie within fp16's range."""
     assert problem.b_format
-    narrow = problem.layouts.a.dtype is torch.float16 and problem.b_format.scale is not E4M3
+    narrow = problem.layouts.a.dtype is torch.float16 and not problem.b_format.fits_fp16
     return narrow or problem.a_format is not None
 
 
@@ -67,7 +69,8 @@ def dequantized(problem: Problem) -> Problem:
     problem = with_plain_a(problem)
     x = problem.layouts
     whole = x.b.transposed._replace(rows=problem.n)  # a pair's values lie side by side
-    b = _scratch(problem, whole, x.b_scales, problem.b_format, x.a.dtype).transposed
+    per_block = x.b_zeros if x.b_zeros and x.b_zeros.group_stride else x.b_scales
+    b = _scratch(problem, whole, per_block, problem.b_format, x.a.dtype).transposed
     return replace(problem, b_format=None).with_layouts(b=b, **_DEQUANTIZED)
 
 
@@ -114,11 +117,11 @@ def _plan_both(request: Request, gemm: Decision, problem: Problem) -> FixedLaunc
     def launch(x: Operands) -> None:
         whole = _with_values_of_a(problem, plain.layouts.a, x)._replace(**_DEQUANTIZED)
         scratch = _allocate(largest.layouts.b.transposed, largest.groups, x.a.device)
-        data, scales = problem.layouts.b.transposed, problem.layouts.b_scales.transposed
-        sources = [
-            (data.view(b, matrices), scales.view(b_scales, matrices))
-            for b, b_scales in ((x.b, x.b_scales), (x.b_up, x.b_scales_up))
-            if b is not None
+        layouts = problem.layouts.b, problem.layouts.b_scales, problem.layouts.b_zeros
+        sources: list[Any] = [
+            [of and of.transposed.view(t, matrices) for of, t in zip(layouts, half, strict=True)]
+            for half in ((x.b, x.b_scales, x.b_zeros), (x.b_up, x.b_scales_up, x.b_zeros_up))
+            if half[0] is not None
         ]
         if zero_outside:
             zero_outside(whole._replace(group_order=None))
@@ -130,8 +133,8 @@ def _plan_both(request: Request, gemm: Decision, problem: Problem) -> FixedLaunc
             needed = {skip_empty: part.extents} if skip_empty else {}
             values = scratch[: chunk.problem.groups, : chunk.problem.n]
             for target, source in zip(values.chunk(len(sources), 1), sources, strict=True):
-                for views in chunk.weights(target, *source, format.block_rows):
-                    light.dequantize(*views, None, format, **needed)
+                for views in chunk.weights(target, source, format.block_rows):
+                    light.dequantize(*views, format, **needed)
             row_sums = torch.empty_like(x.drow_scale) if sums_rows else part.drow_scale
             multiply(part._replace(b=values, drow_scale=row_sums), chunk.problem.sizes)
             if sums_rows:

@@ -103,11 +103,16 @@ def dequantize(q):
     """The values of a QuantizedTensor, exactly."""
     if q.block_dim == -2:
         return dequantize(q.mT).mT
-    element, scale = FORMATS[q.format][:2]
     codes, scales = raw(q.data).long(), raw(q.scales)
-    if element == "e2m1":
+    if codes.shape != q.shape:
         codes = torch.stack((codes % 16, codes // 16), -1).flatten(-2)
-    scales = scales.double() if scale == "fp32" else VALUES[scale][scales.long()]
+    if q.format == "int4":
+        group = _block_of(q.shape[-1], q.shape[-1] // max(scales.shape[-1], 1))
+        zeros = 8 if q.zero_points is None else q.zero_points.cpu().long()[..., group]
+        return (codes - zeros) * scales.double()[..., group]
+    element, scale = FORMATS[q.format][:2]
+    encoding = "e8m0" if scale == "fp32" else scale
+    scales = scales.double() if scales.is_floating_point() else VALUES[encoding][scales.long()]
     values = VALUES[element][codes] * _spread(scales, q.format, *codes.shape[-2:])
     if q.global_scale is not None:
         values = values * q.global_scale.cpu().double()[..., None, None]

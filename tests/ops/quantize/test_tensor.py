@@ -80,7 +80,7 @@ def nv(global_scale):
 
 
 ERRORS = {
-    "format is 'int4'; expected one of 'fp8_tensor'": lambda: ops.quantize(values(2, 32), "int4"),
+    "format is 'int3'; expected one of 'fp8_tensor'": lambda: ops.quantize(values(2, 32), "int3"),
     "x has 48 values .* multiple of 32": lambda: ops.quantize(values(32, 48), "mxfp8"),
     "x has 2 values .* multiple of 16": lambda: ops.quantize(values(2, 32), "nvfp4", dim=0),
     "x has dtype torch.uint8": lambda: ops.quantize(zeros(2, 32), "mxfp8"),

@@ -23,8 +23,23 @@ _OUTPUTS = {
 }
 
 
+def _int4(format, shape, scale):
+    """From a name such as "int4 64 float16 zeros", whose words may be left out from the end."""
+    words = format.split()
+    _, group, dtype, zeros = *words, *("int4", "32", "bfloat16", "")[len(words) :]
+    *rows, k = shape
+    blocks = (*rows, 1 if group == "row" else k // int(group))
+    scales = 2 ** (3 * torch.rand(blocks, device=DEVICE) - 4) * scale
+    scales = (scales * torch.randn(blocks, device=DEVICE).sign()).to(getattr(torch, dtype))
+    data = torch.randint(256, (*rows, k // 2), dtype=torch.uint8, device=DEVICE)
+    points = torch.randint(16, blocks, dtype=torch.uint8, device=DEVICE) if zeros else None
+    return QuantizedTensor(data, scales, "int4", zero_points=points)
+
+
 def quantized(format, *shape, scale=1.0):
     """Normal values whose size changes along both dimensions, so that a wrong scale shows."""
+    if format.startswith("int4"):
+        return _int4(format, shape, scale)
     *batch, rows, k = shape
     sizes = 2 ** (3 * torch.rand(*batch, rows // 16 + 1, k // 16 + 1, device=DEVICE) - 2)
     sizes = sizes.repeat_interleave(16, -2).repeat_interleave(16, -1)[..., :rows, :k]

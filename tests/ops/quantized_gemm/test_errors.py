@@ -12,15 +12,10 @@ from tests.helpers import DEVICE, HALF, indices, randn
 from .cases import quantized as q
 
 CASES = {
-    "formats": (
+    "to int4": (
         ValueError,
-        "b has format 'nvfp4'.*e8m0.*'mxfp8'",
-        lambda: ops.gemm(q("mxfp8", 4, 64), q("nvfp4", 8, 64).T),
-    ),
-    "scale types": (
-        ValueError,
-        "b has format 'mxfp8'",
-        lambda: ops.gemm(q("fp8_1x128", 4, 128), q("mxfp8", 8, 128).T),
+        "quantize_to is 'int4'",
+        lambda: ops.gemm_act(randn(4, 8), randn(8, 128), None, quantize_to="int4"),
     ),
     "b along N": (
         ValueError,
@@ -86,8 +81,8 @@ CASES = {
     ),
     "activations": (
         ValueError,
-        "weight has format 'mxfp4'.*activation_format",
-        lambda: ops.linear(randn(4, 128), q("mxfp4", 8, 128), activation_format="fp8_1x128"),
+        "activation_format is 'int4'",
+        lambda: ops.linear(randn(4, 128), q("mxfp4", 8, 128), activation_format="int4"),
     ),
     "negated": (
         ValueError,

@@ -14,6 +14,8 @@ from hybrid.cute_kernels.formats.fp8_weights import Fp8Weights, Mxfp8Weights
 def _mixed_input(problem: Problem) -> Format | str:
     a, scales, b = problem.layouts.a, problem.layouts.b_scales, problem.b_format
     assert b
+    if b.name == "int4":
+        return "it does not convert int4"
     if a.dtype is not torch.bfloat16 and not (a.dtype is torch.float16 and b.scale is E4M3):
         return f"{b.name} is converted to bfloat16, but a is {dtype_name(a)}"
     if problem.epilogue is Epilogue.DACT or problem.quantize_to:

@@ -6,7 +6,7 @@ from .. import binds
 from ..case import Suite
 from ..models import FINE_GRAINED, MODELS, Draw
 from ..peers import pytorch
-from . import drawn, gemms, hard, host, layers, light
+from . import drawn, gemms, hard, host, layers, light, modes
 from .gemms import FP8_BLOCKS, dense, gemm_case, quantized
 
 __all__ = ["SUITES", "dense", "gemm_case", "quantized", "suites"]
@@ -66,6 +66,8 @@ def suites(draw: Draw) -> dict[str, Suite]:
             1.00, 1.15, layers.serving(qwen, fp8) + layers.serving("DeepSeek-V3/8", fp8)
         ),
         "serve_4bit": Suite(1.00, 1.15, layers.serving("gpt-oss-20b", "mxfp4")),
+        # A cost of 15% in all. Few rows by a narrow weight are known to cost more.
+        "batch_invariant": Suite(1 / 1.15, None, modes.batch_invariant(), worst=0.0),
         "hard_cases": Suite(None, None, hard.cases()),
         "light": Suite(0.75, 0.90, light.cases()),
         "fallback": Suite(0.75, 0.90, [dense(s, pytorch.CUBLAS, backend="triton") for s in DENSE]),

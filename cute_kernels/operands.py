@@ -24,11 +24,13 @@ class Operands(NamedTuple):
     signals: Any = None  # (group)
     a_scales: Any = None  # (group, row, col), oriented like the matrix that they scale
     b_scales: Any = None
+    b_zeros: Any = None
     out_scales: Any = None
     b_global: Any = None  # (group), only as a pair
     # A pair: these are the up halves, and have the strides of the gate halves above.
     b_up: Any = None
     b_scales_up: Any = None
+    b_zeros_up: Any = None
     b_global_up: Any = None
     bias_up: Any = None
     drow_partials: Any = None  # packed fp32 (column tiles, all rows): shares of drow_scale

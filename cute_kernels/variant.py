@@ -11,7 +11,7 @@ FP8 = "float8_e4m3fn"
 FP8_E5M2 = "float8_e5m2"
 FP4_PAIR = "float4_e2m1fn_x2"  # a kernel counts K in these bytes
 ITEM_BYTES = {FP8: 1, "bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, "int64": 8}
-ITEM_BYTES |= {FP8_E5M2: 1, FP4_PAIR: 1}
+ITEM_BYTES |= {FP8_E5M2: 1, FP4_PAIR: 1, "uint8": 1}
 
 
 class Activation(Protocol):

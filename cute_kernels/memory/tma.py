@@ -31,7 +31,7 @@ from ..variant import FP4_PAIR, FP8, FP8_E5M2
 from .layout import SmemLayout
 
 DTYPES = {FP8: Float8E4M3FN, "bfloat16": BFloat16, "float16": Float16, "float32": Float32}
-DTYPES |= {FP8_E5M2: Uint8, FP4_PAIR: Uint8}
+DTYPES |= {FP8_E5M2: Uint8, FP4_PAIR: Uint8, "uint8": Uint8}
 _SWIZZLES = {32: TensorMapSwizzle.s32b, 64: TensorMapSwizzle.s64b, 128: TensorMapSwizzle.s128b}
 _WHOLE_LINE, _NEXT_LINE = TensorMapL2Promotion.l2_128b, TensorMapL2Promotion.l2_256b
 _SMALL_BOX = 32

@@ -4,19 +4,25 @@ import torch
 
 from hybrid._backends.cute.support import fp8_format
 from hybrid._backends.cute.variant import dtype_name
-from hybrid._core.formats import E2M1, E4M3, FP32
-from hybrid._core.problem import Epilogue, Grouping, Problem
+from hybrid._core.formats import E2M1, FP32, INT4
+from hybrid._core.problem import Epilogue, Grouping, Matrix, Problem
 from hybrid.cute_kernels.formats.base import UNSCALED, Format
+from hybrid.cute_kernels.formats.byte_scales import WHOLE_ROW
 from hybrid.cute_kernels.formats.fp4_weights import Fp4Weights
 from hybrid.cute_kernels.formats.fp8_weights import Fp8Weights, Mxfp8Weights
+from hybrid.cute_kernels.formats.int4_weights import Int4Weights
+
+
+def _skewed(entries: Matrix) -> bool:
+    """Whether some column of b's scales or zero points starts off a 4-byte boundary."""
+    steps = (entries.col_stride, entries.group_stride)
+    return not entries.aligned or any(step * entries.dtype.itemsize % 4 for step in steps)
 
 
 def _mixed_input(problem: Problem) -> Format | str:
     a, scales, b = problem.layouts.a, problem.layouts.b_scales, problem.b_format
     assert b
-    if b.name == "int4":
-        return "it does not convert int4"
-    if a.dtype is not torch.bfloat16 and not (a.dtype is torch.float16 and b.scale is E4M3):
+    if a.dtype is not torch.bfloat16 and not (a.dtype is torch.float16 and b.fits_fp16):
         return f"{b.name} is converted to bfloat16, but a is {dtype_name(a)}"
     if problem.epilogue is Epilogue.DACT or problem.quantize_to:
         return "a mixed-input GEMM neither runs backward nor quantizes its result"
@@ -24,12 +30,16 @@ def _mixed_input(problem: Problem) -> Format | str:
         return "a mixed-input GEMM is neither symmetric nor grouped along K"
     if b.scale is FP32:
         return Fp8Weights()
-    if problem.swizzled_scales or (scales.row_stride != 1 and scales.rows > 1):
-        return "the scales of b are not contiguous along K"
-    in_words = scales.aligned and scales.col_stride % 4 == scales.group_stride % 4 == 0
+    zeros = problem.layouts.b_zeros
+    strided = any(x and x.row_stride != 1 and x.rows > 1 for x in (scales, zeros))
+    if problem.swizzled_scales or strided:
+        return "the scales or zero points of b are not contiguous along K"
+    if b.element is INT4:
+        block = b.block_k or WHOLE_ROW
+        return Int4Weights(dtype_name(scales), block, _skewed(scales), zeros and _skewed(zeros))
     assert b.block_k
     kind = Fp4Weights if b.element is E2M1 else Mxfp8Weights
-    return kind(b.scale.name, b.block_k, skewed=not in_words)
+    return kind(b.scale.name, b.block_k, _skewed(scales))
 
 
 def kernel_format(problem: Problem) -> Format | str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from itertools import product
+from math import gcd
 
 from ..epilogue.buffers import WARPGROUP_THREADS, EpilogueBuffers
 from ..formats.fp8_blocks import SCALE_COLUMNS, SCALE_K, Fp8Blocks
@@ -142,7 +143,7 @@ def _epilogue_options(variant: Variant) -> Iterator[tuple[EpilogueBuffers, int]]
         inputs = outputs = range(1, 2)
     # The backward epilogue waits for memory, so its warps do better unsynchronised.
     row_split = WARPS if backward and variant.tile_n <= 128 else 1
-    rows, threads = min(BLOCK_ROWS, variant.tile_m) // row_split, WARPGROUP_THREADS // row_split
+    rows, threads = gcd(BLOCK_ROWS, variant.tile_m) // row_split, WARPGROUP_THREADS // row_split
     # A mixed-input consumer's epilogue sees its half of the columns as a whole tile.
     seen = replace(variant, tile_n=variant.tile_n // (CONSUMERS if is_mixed_input(variant) else 1))
     for shape in product(_subtile_widths(variant), inputs, outputs):
@@ -186,8 +187,10 @@ def plan_smem(variant: Variant) -> SmemPlan | None:
 
 
 def _mixed_input_reason(variant: Variant) -> str | None:
-    if variant.tile_m not in (16, 32, 64, 128, 256):
-        return "with mixed input, tile_m must be a power of two from 16 to 256"
+    if variant.tile_m not in range(16, 257, 16):
+        return "with mixed input, tile_m must be a multiple of 16, up to 256"
+    if variant.tile_m.bit_count() > 1 and variant.grouping != "batch":
+        return "with groups, tile_m must be a power of two"
     if variant.tile_n != 128 and (variant.tile_n != 256 or variant.tile_m > 128):
         return "with mixed input, tile_n must be 128, or 256 if tile_m is at most 128"
     if variant.tile_k not in (64, 128, 256):

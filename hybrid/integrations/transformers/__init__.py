@@ -1,6 +1,7 @@
 """Runs Hugging Face models on hybrid's kernels. See docs/models.md."""
 
+from ._load import load
 from ._patch import patch
 from ._register import register
 
-__all__ = ["patch", "register"]
+__all__ = ["load", "patch", "register"]

@@ -12,7 +12,7 @@ from .build import SYMBOL, replace_once
 
 # These four mirror device/runtime.cu.
 MARKERS = struct.pack("<2Q", 0xA7E4A0DD7E55C0DE, 0x106A0DD7E55C0DE5)
-_ARENA_BYTES = 128 << 20
+_ARENA_BYTES = 136 << 20
 _RECORD = struct.Struct("<3Q3I124s")
 _RECORDS = 1024
 
@@ -64,9 +64,11 @@ def describe(log, sites):
 
 
 @contextlib.contextmanager
-def checked():
+def checked(adversarial=False):
     """Waits for the kernels that the block launched, and raises what they recorded."""
     arena, log = memory()
+    arena[4] = adversarial
+    torch.cuda.synchronize()
     try:
         yield
     finally:

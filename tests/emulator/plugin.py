@@ -10,6 +10,10 @@ TOO_SLOW = ("tests/ops/test_large.py", "test_a_thousand_launches")
 HANG_SECONDS = 120  # a deadlock on an mbarrier ends much sooner, in the emulator itself
 
 
+def pytest_addoption(parser):
+    parser.addoption("--in-order", action="store_true", help="switch off the adversarial mode")
+
+
 def pytest_configure(config):
     from tests.conftest import HOPPER
 
@@ -50,8 +54,8 @@ def pytest_runtestloop():
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
+def pytest_runtest_call(item):
     from .hopper import checked
 
-    with checked():
+    with checked(adversarial=not item.config.getoption("in_order")):
         return (yield)

@@ -26,7 +26,7 @@ def in_m32x4(scales):
     return padded.view(-1, 4, 32, scales.shape[1] // 4, 4).permute(0, 3, 2, 1, 4)
 
 
-def errors(name, plant=lambda kernel: kernel):
+def errors(name, plant=lambda kernel: kernel, adversarial=False):
     gemm, launch = GEMMS[name], hopper.load(plant(quack_gemms.kernel(name)))
     a, b = (operand(rows, gemm.k, gemm.values, gemm.scales, gemm.block) for rows in (M, N))
     tensors = [
@@ -37,7 +37,7 @@ def errors(name, plant=lambda kernel: kernel):
     tensors += [in_m32x4(x.scales) if gemm.scales else torch.empty(0) for x in (a, b)]
     tensors = [x.contiguous().cuda() for x in tensors]
     torch.cuda.synchronize()
-    with hopper.checked():
+    with hopper.checked(adversarial):
         launch(*(x.data_ptr() for x in tensors), CLUSTERS, torch.cuda.current_stream().cuda_stream)
     return mismatch(tensors[2].cpu(), a.exact, b.exact)
 
@@ -45,8 +45,20 @@ def errors(name, plant=lambda kernel: kernel):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", GEMMS)
 def test_quack_is_right(name):
-    wrong = errors(name)
-    assert not wrong, wrong
+    for adversarial in (False, True):
+        wrong = errors(name, adversarial=adversarial)
+        assert not wrong, f"{adversarial=}: {wrong}"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fault", faults.RACES)
+def test_a_planted_race_fails_in_the_adversarial_mode(fault):
+    plant, words = faults.RACES[fault]
+    if words is None:
+        assert not errors("mxfp8", plant) and errors("mxfp8", plant, adversarial=True)
+        return
+    with pytest.raises(hopper.KernelFault, match=words):
+        errors("mxfp8", plant, adversarial=True)
 
 
 @pytest.mark.gpu

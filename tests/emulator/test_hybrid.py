@@ -33,14 +33,14 @@ LENGTHS = [0, 1, 290, 64, 0, 129]
 formats = pytest.mark.parametrize("format", ["mxfp8", "mxfp4", "nvfp4"])
 
 
-def emulated(*args, plant=None, **kwargs):
+def emulated(*args, plant=None, modes=(False, True), **kwargs):
     """A checked call, on launch plans of its own so that a planted fault stays here."""
-    with (
-        mock.patch.object(cache, "entry", empty_plan_cache()),
-        backend.emulating(plant),
-        hopper.checked(),
-    ):
-        check(*args, **kwargs, **FEW_SMS)
+    with mock.patch.object(cache, "entry", empty_plan_cache()), backend.emulating(plant):
+        for adversarial in modes:
+            if "signals" in kwargs:
+                kwargs["signals"].zero_()
+            with hopper.checked(adversarial):
+                check(*args, **kwargs, **FEW_SMS)
 
 
 @pytest.mark.gpu
@@ -75,10 +75,10 @@ def test_gated_backward(format):
     emulated(ops.gemm_dact, a, w.T, randn(M, 2 * N), "swiglu", row_scale=factors(M))
 
 
-def dense(plant):
+def dense(plant, **how):
     config = hybrid.GemmConfig(tile_m=128, tile_n=128, split_k=1)
     a, w = rows_of("mxfp8", M, K), weights("mxfp8", N, K)
-    emulated(ops.gemm, a, w.T, config=config, plant=plant)
+    emulated(ops.gemm, a, w.T, config=config, plant=plant, **how)
 
 
 @pytest.mark.gpu
@@ -88,6 +88,16 @@ def test_a_planted_fault_fails_the_op_test(fault):
     with pytest.raises(AssertionError) as caught:
         dense(faults.WRONG_RESULTS[fault])
     assert not isinstance(caught.value, hopper.KernelFault)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fault", faults.RACES)
+def test_a_planted_race_fails_only_in_the_adversarial_mode(fault):
+    plant, words = faults.RACES[fault]
+    dense(plant, modes=[False])
+    with pytest.raises(AssertionError, match=words) as caught:
+        dense(plant, modes=[True])
+    assert isinstance(caught.value, hopper.KernelFault) == bool(words)
 
 
 @pytest.mark.offline

@@ -44,8 +44,8 @@ def test_an_unknown_form_is_refused(statement):
 
 
 def test_ptxas_refuses_the_rest_of_blackwell():
-    ptx, _ = translate(KERNEL.format("add.f32x2 %rd0, %rd0, %rd1;"), runtime())
-    with pytest.raises(RuntimeError, match="f32x2"):
+    ptx, _ = translate(KERNEL.format("max.f32 %r0, %r1, %r2, %r3;"), runtime())
+    with pytest.raises(RuntimeError, match="max"):
         assemble(ptx)
 
 

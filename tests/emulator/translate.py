@@ -2,6 +2,7 @@
 
 import re
 import zlib
+from bisect import bisect
 from typing import NamedTuple
 
 KINDS = ["f16", "f8f6f4", "mxf8f6f4", "mxf4", "mxf4nvf4"]  # in the order of `Kind`
@@ -13,10 +14,17 @@ _BLOCKS = {
 }
 _STATEMENT = re.compile(
     r"(?:@(?P<guard>!?[%\w]+)\s+)?(?<![\w.$%])"
-    r"(?P<opcode>(?:tcgen05|setmaxnreg|mbarrier|cp\.async\.bulk)\.[\w.:]+|ret\b|exit\b)"
+    r"(?P<opcode>(?:tcgen05|setmaxnreg|mbarrier|cp\.async\.bulk|clusterlaunchcontrol)\.[\w.:]+"
+    r"|(?:add|sub|mul|fma)[\w.]*\.f32x2|ret\b|exit\b)"
     r"(?P<operands>[^;]*);"
 )
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s]+")
+
+_CONTROLLED_START = (
+    ".reg .b32 emu_ctaid, emu_ctas; .reg .pred emu_plays; call (emu_ctaid), emulate_start, (0);"
+    "mov.u32 emu_ctas, %nctaid.x; setp.lt.u32 emu_plays, emu_ctaid, emu_ctas;"
+    "@emu_plays bra emu_start; call emulate_exit, (0); ret; emu_start:"
+)
 
 
 class Unsupported(Exception):
@@ -34,10 +42,11 @@ class Statement(NamedTuple):
 def rewrite(ptx, replace):
     """Calls `replace(statement, line)` on each statement of interest; None keeps the statement."""
     ptx = re.sub(r"//.*", "", ptx)
+    newlines = [match.start() for match in re.finditer("\n", ptx)]
 
     def substitute(match):
         statement = Statement(match["opcode"], _OPERAND.findall(match["operands"]))
-        text = replace(statement, ptx.count("\n", 0, match.start()) + 1)
+        text = replace(statement, bisect(newlines, match.start()) + 1)
         if text is None:
             return match[0]
         if guard := match["guard"]:
@@ -142,7 +151,29 @@ def _ld(code, form, registers, address):
 
 
 def _wait_ld(code, form):
-    code.add("fence.acq_rel.gpu;")
+    code.add("call emulate_wait_ld, ();")
+
+
+def _packed(code, form, result, *inputs):
+    pairs = [(code.new(32), code.new(32)) for _ in (result, *inputs)]
+    for pair, value in zip(pairs[1:], inputs, strict=True):
+        code.add(f"mov.b64 {{{', '.join(pair)}}}, {value};")
+    for operands in zip(*pairs, strict=True):
+        code.add(str(Statement(form.string.removesuffix("x2"), operands)))
+    code.add(f"mov.b64 {result}, {{{', '.join(pairs[0])}}};")
+
+
+def _try_cancel(code, form, response, barrier):
+    code.call("try_cancel", code.address(response), code.address(barrier), int(bool(form["all"])))
+
+
+def _query_cancel(code, form, result, response):
+    low, high, flag, cta = code.new(64), code.new(64), code.new(32), code.new(32)
+    code.add(f"mov.b128 {{{low}, {high}}}, {response}; mov.b64 {{{flag}, {cta}}}, {low};")
+    if form["what"] == "is_canceled.pred":
+        code.add(f"setp.ne.b32 {result}, {flag}, 0;")
+    else:
+        code.add(f"mov.b32 {result}, {cta if form['axis'] == 'x' else 0};")
 
 
 def _nothing(code, form, *operands):
@@ -190,6 +221,11 @@ _FORMS = {
     r"(\.multicast::cluster)?\.b64": _commit,
     rf"tcgen05\.ld{_ALIGNED}\.32x32b\.x(?P<columns>\d+)\.b32": _ld,
     rf"tcgen05\.wait::ld{_ALIGNED}": _wait_ld,
+    r"(add|sub|mul|fma)[\w.]*\.f32x2": _packed,
+    r"clusterlaunchcontrol\.try_cancel\.async\.shared::cta\.mbarrier::complete_tx::bytes"
+    r"(?P<all>\.multicast::cluster::all)?\.b128": _try_cancel,
+    r"clusterlaunchcontrol\.query_cancel\."
+    r"(?P<what>is_canceled\.pred|get_first_ctaid::(?P<axis>[xyz])\.b32)\.b128": _query_cancel,
     r"tcgen05\.fence::(before|after)_thread_sync": _nothing,
     # The emulator's functions need registers in every warp, so each keeps an equal share.
     r"setmaxnreg\..*": _nothing,
@@ -228,5 +264,9 @@ def translate(ptx, runtime):
         return None
 
     kernel = rewrite(ptx, replace).partition(".address_size 64")[2]
-    kernel = kernel.replace("{", "{ call emulate_enter, (); bar.sync 0;", 1)
-    return runtime + kernel, sites
+    start = "{ call emulate_enter, (); bar.sync 0;"
+    if "clusterlaunchcontrol" in ptx:
+        if "%clusterid" in kernel:
+            raise Unsupported("%clusterid is not emulated under launch control")
+        kernel, start = kernel.replace("%ctaid.x", "emu_ctaid"), start + _CONTROLLED_START
+    return runtime + kernel.replace("{", start, 1), sites

@@ -145,3 +145,44 @@ def test_split_k_of_block_scaled_operands():
     k = depth_of("nvfp4")
     a, b = cases.rows_of("nvfp4", 37, k), cases.weights("nvfp4", N, k)
     cases.check(ops.gemm, a, b.T, bias=randn(N), config=GemmConfig(split_k=3), **FEW_SMS)
+
+
+@each(tile(128, 64), tile(256, 128))
+@pytest.mark.parametrize("format", ["fp8_128x128", "fp8_1x128"])
+def test_fp32_block_scales_are_promoted(config, format):
+    """K has more tiles than the ring of scales has entries."""
+    k = 26 * 128 + 48
+    a, b = cases.rows_of("fp8_1x128", 2, 300, k), cases.weights(format, 2, 328, k)
+    cases.check(ops.gemm, a, b.mT, config=config, **FEW_SMS)
+
+
+@pytest.mark.parametrize(
+    "formats", [("fp8_1x128", "fp8_128x128"), ("fp8_row", "fp8_row"), ("mxfp8", "mxfp8")], ids=min
+)
+def test_quantized_rows_are_gathered_with_their_scales(formats):
+    rows = sum(LENGTHS) + 5
+    a, b = cases.rows_of(formats[0], 97, 1280), cases.weights(formats[1], len(LENGTHS), 512, 1280)
+    call = {"cu_seqlens_m": cumulative(LENGTHS), "a_idx": indices(range(rows)) * 7 % 97}
+    config = GemmConfig(tile_m=256, cluster_n=1)
+    cases.check(ops.gemm_act, a, b.mT, "swiglu", config=config, **call, **FEW_SMS)
+
+
+@each(tile(128, 128), tile(256, 128))
+@pytest.mark.parametrize("format", ["fp8_1x128", "mxfp8"])
+def test_quantized_weight_gradient(config, format):
+    """Groups start and end inside blocks, and the unused tail has NaN for scales."""
+    a, b = cases.rows_of(format, 300, 640), cases.weights(format, 328, 640)
+    for scales in (a.scales, b.scales):
+        scales.view(torch.uint8)[:, scales.view(torch.uint8).shape[1] * 4 // 5 :] = 255
+    cases.check(ops.gemm, a, b.T, cu_seqlens_k=cumulative(LENGTHS), config=config, **FEW_SMS)
+
+
+@each(tile(128, 64), tile(256, 128, 2, 2))
+def test_cluster_launch_control(config):
+    """A dynamic schedule on the whole GPU. It also asks the driver how many clusters fit."""
+    a, b = operands(M, N, 136, groups=3)
+    static, dynamic = (
+        check(ops.gemm, a, b, config=replace(config, dynamic=dynamic), ran="cute_sm100")
+        for dynamic in (False, True)
+    )
+    assert_same_bits(dynamic, static)

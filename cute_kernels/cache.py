@@ -14,6 +14,7 @@ from typing import Any
 import cutlass
 import tvm_ffi
 from cutlass import cute
+from cutlass.utils import HardwareInfo
 from filelock import FileLock
 
 from .dsl.private import target_baseline_cpu
@@ -96,6 +97,13 @@ def write_ptx(variant: Variant, arch: str, folder: Path) -> None:
             compile_kernel(variant, arch, f"--keep-ptx --dump-dir {scratch}")
             (dumped,) = Path(scratch).glob("*.ptx")
             ptx.write_text(f"// {variant}\n{dumped.read_text().rstrip(chr(0))}")
+
+
+@cache
+def resident_clusters(device: int, size: int) -> int:
+    """How many clusters run at once if each CTA fills an SM. `device`'s context must be current."""
+    with _compiler:  # the driver answers for a kernel, which the DSL builds
+        return int(HardwareInfo(device).get_max_active_clusters(size))
 
 
 def load_kernel(variant: Variant, arch: str) -> Any:

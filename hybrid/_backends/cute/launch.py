@@ -17,7 +17,7 @@ from hybrid._core.problem import Grouping, Matrix, Problem, Sizes
 from hybrid._core.torch_internals import current_stream
 from hybrid.config import GemmConfig
 from hybrid.cute_kernels import operands as kernel
-from hybrid.cute_kernels.cache import load_kernel
+from hybrid.cute_kernels.cache import load_kernel, resident_clusters
 from hybrid.cute_kernels.launch import convert
 from hybrid.cute_kernels.params import ONE_PER_TILE, Fixed, split_slices
 from hybrid.cute_kernels.sm90.resources import ctas_per_sm, partial_bytes
@@ -44,6 +44,10 @@ def fixed_arguments(
 ) -> Fixed:
     layouts = {name: getattr(problem.layouts, name) for name in HOST_NAMES}
     clusters = persistent_ctas(problem, device, ctas_per_sm(variant)) // variant.cluster_size
+    if variant.cluster_size > 2:  # larger ones leave SMs over, since none may span two GPCs
+        with torch.cuda.device(device.index):
+            context.bind(device.index)
+            clusters = min(clusters, resident_clusters(device.index, variant.cluster_size))
     return Fixed(
         n=problem.n,
         groups=problem.groups,

@@ -19,6 +19,9 @@ class Transport(NamedTuple):
 
 
 POINTERS = Transport()
+# Blackwell's drivers may encode a smaller tensor so that TMA reads past it. Triton 3.6 does not
+# mend that, and later ones only for some drivers (triton-lang/triton#10442 and #11011).
+_BACKING_BYTES = 128 << 10
 
 
 def is_column_major(matrix: Matrix) -> bool:
@@ -30,8 +33,11 @@ def _lines(matrix: Matrix) -> Matrix:
     return matrix.transposed if is_column_major(matrix) else matrix
 
 
-def _is_addressable(matrix: Matrix) -> bool:
+def _is_addressable(matrix: Matrix, groups: int, device: Device) -> bool:
     lines = _lines(matrix)
+    span = (groups - 1) * lines.group_stride + (lines.rows - 1) * lines.row_stride + lines.cols
+    if device.capability >= (10, 0) and span * lines.dtype.itemsize < _BACKING_BYTES:
+        return False
     overlap = lines.row_stride < lines.cols
     return lines.tma_addressable(True) and lines.rows * lines.cols > 0 and not overlap
 
@@ -47,12 +53,12 @@ def can_load(problem: Problem, device: Device) -> bool:
         and problem.b_format is None
         and problem.layouts.a.dtype.itemsize == 2
         and (not paired or problem.gate_interleave == 1)
-        and _is_addressable(problem.layouts.a)
-        and _is_addressable(problem.layouts.b)
+        and _is_addressable(problem.layouts.a, problem.groups, device)
+        and _is_addressable(problem.layouts.b, problem.groups, device)
     )
 
 
-def can_store(problem: Problem) -> bool:
+def can_store(problem: Problem, device: Device) -> bool:
     """Whether the epilogue moves no matrix but the result, and TMA can write that.
 
     Any other would change layout in shared memory, where the stages leave no room for it.
@@ -65,7 +71,7 @@ def can_store(problem: Problem) -> bool:
         and not problem.symmetric
         and not is_column_major(out)
         and out.cols * out.dtype.itemsize % VECTOR_BYTES == 0  # it writes whole pieces
-        and _is_addressable(out)
+        and _is_addressable(out, problem.groups, device)
     )
 
 

@@ -178,7 +178,7 @@ def choose_transport(problem: Problem, device: Device, tile: TileShape, splits: 
     ):
         return POINTERS
     # Warps share a short tile's rows, and would need more shared memory to split it into subtiles.
-    if splits > 1 or tile.m < 128 or not (problem.layouts.out and can_store(problem)):
+    if splits > 1 or tile.m < 128 or not (problem.layouts.out and can_store(problem, device)):
         return Transport(loads=True)
     # The result leaves through a buffer of its own, while the stages fill for the next tile.
     buffers = stages - _stages_in_registers(device, tile)

@@ -79,6 +79,7 @@ class Args(NamedTuple):
     bias: Any
     ids: Any
     weights: Any  # the router's
+    expert_map: Any
 
 
 class Work(NamedTuple):
@@ -101,13 +102,24 @@ class Chunks(NamedTuple):
 
 
 @triton.jit
+def _local(expert: tl.tensor, args: Args, layouts: Args) -> tl.tensor:
+    """An id's index in the weights."""
+    expert = expert.to(tl.int64)
+    if layouts.expert_map is not None:
+        known = (expert >= 0) & (expert < layouts.expert_map.cols)
+        entry = args.expert_map + expert * layouts.expert_map.col_stride
+        expert = tl.load(entry, known, other=-1).to(tl.int64)
+    return expert
+
+
+@triton.jit
 def _locate(
     choice: tl.tensor, k: tl.tensor, args: Args, layouts: Args, work: Work, V: tl.constexpr
 ) -> Chunks:
     live, expert = (choice < work.choices) & (k < layouts.x.cols), work.expert
     if V.combines and layouts.ids is not None:
         ids = vector_pointers(args.ids, layouts.ids, work.token, choice)
-        expert = tl.load(ids, choice < work.choices, other=-1).to(tl.int64)
+        expert = _local(tl.load(ids, choice < work.choices, other=-1), args, layouts)
         live &= (expert >= 0) & (expert < work.experts)
     return Chunks(choice, k, expert, live)
 
@@ -289,7 +301,8 @@ def gemv_kernel(
     choice, token, first_unit = tl.program_id(0), tl.program_id(1), tl.program_id(2) * V.tile_units
     expert = tl.zeros((), tl.int64)
     if not V.combines and layouts.ids is not None:
-        expert += tl.load(vector_pointers(args.ids, layouts.ids, token, choice))
+        chosen = tl.load(vector_pointers(args.ids, layouts.ids, token, choice))
+        expert += _local(chosen, args, layouts)
         if (expert < 0) | (expert >= experts):
             return  # the second launch does not read a skipped choice's row
     rows = _weight_rows(first_unit, units, V)

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from .dependent import let_next_start
-from .schedule import HEIGHTS, write_slots, zero_counters
+from .schedule import HEIGHTS, load_clamped, running_maximum, write_slots, zero_counters
 
 INT32_MAX = tl.constexpr(2**31 - 1)
 SCAN = tl.constexpr(1024)  # values per step of a prefix sum
@@ -31,6 +31,7 @@ class Choices(NamedTuple):
     token_stride: Any
     choice_stride: Any
     experts: Any
+    mapped: Any  # the length of the expert map, if ids go through one
 
 
 @triton.jit
@@ -74,22 +75,52 @@ def cu_seqlens_kernel(
 
 
 @triton.jit
-def _keys(ids: tl.tensor, choices: Choices, index: tl.tensor) -> tl.tensor:
+def schedule_groups_kernel(
+    cu_seqlens: tl.tensor,
+    offsets: tl.tensor,
+    table: tl.tensor,
+    groups: tl.tensor,
+    stride: tl.tensor,
+    limit: tl.tensor,
+) -> None:
+    """The table of a caller's groups, and their offsets as a running maximum up to `limit`."""
+    let_next_start()
+    floor = load_clamped(cu_seqlens, stride, 0, True, limit)
+    tl.store(offsets, floor)
+    zero_counters(table, groups)
+    before = floor.to(tl.int64), tl.zeros((), tl.int32)
+    for first in range(0, groups, SCAN):
+        group = first + tl.arange(0, SCAN)
+        start = load_clamped(cu_seqlens, stride, group, group < groups, limit)
+        start = tl.maximum(running_maximum(start), floor)
+        floor = tl.max(start)
+        end = load_clamped(cu_seqlens, stride, group + 1, group < groups, limit)
+        length = tl.maximum(end - start, 0).to(tl.int64)
+        before = _append_offsets(offsets, table, groups, group, length, before)
+
+
+@triton.jit
+def _keys(ids: tl.tensor, expert_map: tl.tensor, choices: Choices, index: tl.tensor) -> tl.tensor:
     ids += (index // choices.per_token).to(tl.int64) * choices.token_stride
     ids += (index % choices.per_token).to(tl.int64) * choices.choice_stride
     live = index < choices.total
     expert = tl.load(ids, live, other=0)
+    if expert_map is not None:
+        live &= (expert >= 0) & (expert < choices.mapped)
+        expert = tl.load(expert_map + expert, live, other=0)
     known = live & (expert >= 0) & (expert < choices.experts)
     return tl.where(known, expert, choices.experts).to(tl.int32)
 
 
 @triton.jit
-def _count_experts(ids: tl.tensor, offsets: tl.tensor, table: tl.tensor, choices: Choices) -> None:
+def _count_experts(
+    ids: tl.tensor, expert_map: tl.tensor, offsets: tl.tensor, table: tl.tensor, choices: Choices
+) -> None:
     before, lanes = _begin_offsets(offsets, table, choices.experts), tl.arange(0, BINS)
     for first_expert in range(0, choices.experts, BINS):
         count = tl.zeros((BINS,), tl.int32)
         for first in range(0, choices.total, BINS):
-            key = _keys(ids, choices, first + lanes) - first_expert
+            key = _keys(ids, expert_map, choices, first + lanes) - first_expert
             inside = (key >= 0) & (key < tl.minimum(choices.experts - first_expert, BINS))
             count += tl.histogram(tl.where(inside, key, 0), BINS, inside)
         expert = first_expert + lanes
@@ -98,16 +129,23 @@ def _count_experts(ids: tl.tensor, offsets: tl.tensor, table: tl.tensor, choices
 
 @triton.jit
 def _sort_choices(
-    ids: tl.tensor, a_idx: tl.tensor, rows: tl.tensor, choices: Choices, block: tl.tensor
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    a_idx: tl.tensor,
+    rows: tl.tensor,
+    choices: Choices,
+    block: tl.tensor,
 ) -> None:
     """A choice's row is the number of choices that sort before it."""
     query = block * QUERIES + tl.arange(0, QUERIES)
-    key = _keys(ids, choices, query)
+    key = _keys(ids, expert_map, choices, query)
     before = tl.zeros((CHUNK, QUERIES), tl.int32)
     for first in range(0, choices.total, CHUNK):
         index = first + tl.arange(0, CHUNK)
         earlier = (index[:, None] < query[None, :]).to(tl.int32)
-        before += (_keys(ids, choices, index)[:, None] < key[None, :] + earlier).to(tl.int32)
+        before += (_keys(ids, expert_map, choices, index)[:, None] < key[None, :] + earlier).to(
+            tl.int32
+        )
     row, routed, live = tl.sum(before, 0), key < choices.experts, query < choices.total
     tl.store(rows + query, tl.where(routed, row, -1), live)
     tl.store(a_idx + row, tl.where(routed, query // choices.per_token, -1), live)
@@ -116,6 +154,7 @@ def _sort_choices(
 @triton.jit
 def route_few_kernel(
     ids: tl.tensor,
+    expert_map: tl.tensor,
     offsets: tl.tensor,
     table: tl.tensor,
     a_idx: tl.tensor,
@@ -126,14 +165,19 @@ def route_few_kernel(
     let_next_start()
     COUNTERS: tl.constexpr = 1 if table is None else HEIGHTS
     if tl.program_id(0) < COUNTERS:
-        _count_experts(ids, offsets, table, choices)
+        _count_experts(ids, expert_map, offsets, table, choices)
     else:
-        _sort_choices(ids, a_idx, rows, choices, tl.program_id(0) - COUNTERS)
+        _sort_choices(ids, expert_map, a_idx, rows, choices, tl.program_id(0) - COUNTERS)
 
 
 @triton.jit
 def rank_kernel(
-    ids: tl.tensor, counts: tl.tensor, ranks: tl.tensor, choices: Choices, span: tl.tensor
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    counts: tl.tensor,
+    ranks: tl.tensor,
+    choices: Choices,
+    span: tl.tensor,
 ) -> None:
     """Counts one span's choices of each expert, and ranks each among those of its expert."""
     counts += tl.program_id(0).to(tl.int64) * choices.experts
@@ -142,7 +186,7 @@ def rank_kernel(
         tl.store(counts + first + lanes, 0, first + lanes < choices.experts)
     begin = tl.program_id(0) * span
     for first in range(begin, begin + tl.minimum(span, choices.total - begin), CHUNK):
-        key = _keys(ids, choices, first + lanes)
+        key = _keys(ids, expert_map, choices, first + lanes)
         routed = key < choices.experts
         # One sum counts the equal keys before each lane, and, in higher bits, the rest of them.
         weight = tl.where(lanes[:, None] < lanes[None, :], 1, CHUNK)
@@ -171,6 +215,7 @@ def sum_spans_kernel(
 @triton.jit
 def place_kernel(
     ids: tl.tensor,
+    expert_map: tl.tensor,
     counts: tl.tensor,
     offsets: tl.tensor,
     a_idx: tl.tensor,
@@ -181,7 +226,7 @@ def place_kernel(
     """Turns the ranks in `rows` into sorted rows, and inverts them into `a_idx`."""
     let_next_start()
     index = tl.program_id(0) * PLACED + tl.arange(0, PLACED)
-    key = _keys(ids, choices, index)
+    key = _keys(ids, expert_map, choices, index)
     routed = key < choices.experts
     row = tl.load(offsets + key, routed) + tl.load(rows + index, routed)
     row += tl.load(counts + (index // span).to(tl.int64) * choices.experts + key, routed)

@@ -17,6 +17,7 @@ def combine_kernel(
     rows: tl.tensor,
     weights: tl.tensor,
     out: tl.tensor,
+    count: tl.tensor,
     top_k: tl.tensor,
     width: tl.tensor,
     BLOCK: tl.constexpr,
@@ -32,12 +33,30 @@ def combine_kernel(
         for step in tl.static_range(UNROLL):
             choice = token * top_k + first + step
             row = tl.load(rows + choice, first + step < top_k, other=-1).to(tl.int64)
-            values = tl.load(y + row * width + cols, (row >= 0) & (cols < width), other=0.0)
+            live = row.to(tl.uint64) < tl.cast(count, tl.uint64)  # y has `count` rows
+            values = tl.load(y + row * width + cols, live & (cols < width), other=0.0)
             values = values.to(tl.float32)
             if weights is not None:
-                values *= tl.load(weights + choice, row >= 0, other=0.0).to(tl.float32)
+                values *= tl.load(weights + choice, live, other=0.0).to(tl.float32)
             total += values
     tl.store(out + token * width + cols, total, cols < width)
+
+
+@triton.jit
+def zero_outside_kernel(
+    x: tl.tensor,
+    cu_seqlens: tl.tensor,
+    groups: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    start, end = tl.load(cu_seqlens), tl.load(cu_seqlens + groups)
+    for index in range(tl.program_id(0), start + (count - end), tl.num_programs(0)):
+        row = tl.where(index < start, index, index - start + end).to(tl.int64)
+        for first in range(0, width, BLOCK):
+            cols = first + tl.arange(0, BLOCK)
+            tl.store(x + row * width + cols, 0.0, cols < width)
 
 
 @triton.jit

@@ -97,7 +97,7 @@ def running_maximum(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_clamped(
+def load_clamped(
     values: tl.tensor, stride: tl.tensor, index: tl.tensor, mask: tl.tensor, limit: tl.tensor
 ) -> tl.tensor:
     value = tl.load(values + tl.cast(index, tl.int64) * stride, mask, other=0)
@@ -106,7 +106,7 @@ def _load_clamped(
 
 @triton.jit
 def _extent(extents: tl.tensor, groups: Groups, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return _load_clamped(extents, groups.extents_stride, index, mask, groups.limit)
+    return load_clamped(extents, groups.extents_stride, index, mask, groups.limit)
 
 
 @triton.jit
@@ -125,7 +125,7 @@ def _is_permutation(table: tl.tensor, order: tl.tensor, groups: Groups) -> tl.te
     tl.debug_barrier()  # the zeros, before other threads' marks
     for first in range(0, total, SLOTS):
         live = first + lanes < total
-        group = _load_clamped(order, groups.order_stride, first + lanes, live, total - 1)
+        group = load_clamped(order, groups.order_stride, first + lanes, live, total - 1)
         tl.atomic_or(entry(table, total, LENGTH, group), 1, live, sem="relaxed")
     tl.debug_barrier()  # the marks, before other threads' loads
     named = 0
@@ -159,7 +159,7 @@ def _fill_table(
         live = slot < total
         group = slot
         if order is not None:
-            wanted = _load_clamped(order, groups.order_stride, slot, live, total - 1)
+            wanted = load_clamped(order, groups.order_stride, slot, live, total - 1)
             group = tl.where(ordered, wanted, slot)
         start = tl.zeros_like(slot)
         if groups.cumulative:

@@ -5,7 +5,8 @@ the same kernels and keeps the same tensors.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from math import prod
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,21 +16,36 @@ from hybrid._core.torch_internals import direct_apply
 from hybrid._plan.dispatch import Decision
 from hybrid._plan.layers.dry_run import DryRun
 from hybrid._plan.layers.layer import (
+    COMMON,
     PER_TOKEN,
     Layer,
     LayerInputs,
     LayerOptions,
+    as_inputs,
     run_backward,
     run_forward,
 )
 
+from . import main_grad
 from .autocast import autocast_disabled
 from .library import define_op, options_schema, tensors_schema
-from .modes import first_order_only, needs_grad, plain_eager, refuse_backward, traced
+from .modes import first_order_only, needs_grad, plain_eager, traced
 
 _CALL_SCHEMA = f"{options_schema(LayerOptions)}, {tensors_schema(LayerInputs._fields)}"
 _INPUTS = len(LayerInputs._fields)
-_make: Any = tuple.__new__  # a NamedTuple's `_make`, with less host time
+
+
+class Differentiable(NamedTuple):
+    """A layer, and the ways to call it.
+
+    Attributes:
+        apply: ``(options, *tensors)``, for a plain eager call that autograd must record.
+        call: ``(options, inputs)``, for any call.
+    """
+
+    layer: Layer
+    apply: Callable[..., Tensor]
+    call: Callable[[LayerOptions, LayerInputs], Tensor]
 
 
 def _to_call(arguments: Sequence[Any]) -> tuple[LayerOptions, LayerInputs]:
@@ -63,7 +79,7 @@ def _define_forward(layer: Layer) -> Any:
 
     def flops(keep: bool, *call: Any) -> int:
         options, inputs = _to_call(call)
-        return sum(_flops(options, inputs, inputs.x.shape[0]))
+        return sum(_flops(options, inputs, prod(inputs.x.shape[:-1])))
 
     return define_op(
         layer.name, run, fake, f"(bool keep, {_CALL_SCHEMA}) -> Tensor[]", steps, flops
@@ -74,17 +90,19 @@ def _define_backward(layer: Layer) -> Any:
     """An operator returns only tensors, so its gradients are a dense list."""
 
     def run(needs: list[bool], grad: Tensor, kept: list[Tensor], *call: Any) -> list[Tensor]:
+        options, inputs = _to_call(call)
         with autocast_disabled(grad.device):
-            grads = run_backward(layer, *_to_call(call), grad, kept, LayerInputs._make(needs))
+            grads = main_grad.run_backward(layer, options, inputs, grad, kept, tuple(needs), True)
         return [gradient for gradient in grads if gradient is not None]
 
     def fake(needs: list[bool], grad: Tensor, kept: list[Tensor], *call: Any) -> list[Tensor]:
-        _, inputs = _to_call(call)
-        x = grad.new_empty(grad.shape[0], inputs.w1.shape[-1])
+        options, inputs = _to_call(call)
+        x = grad.new_empty(grad.shape[0], value_shape(inputs.w1, options.w1_format, -1)[-1])
+        named = zip(inputs._fields, inputs._replace(x=x), main_grad.returned(needs), strict=True)
         return [
-            t.new_empty(t.shape) if i < PER_TOKEN else torch.empty_like(t)
-            for i, t in enumerate(inputs._replace(x=x))
-            if needs[i]
+            t.new_empty(t.shape) if name in PER_TOKEN else torch.empty_like(t)
+            for name, t, returned in named
+            if returned
         ]
 
     def steps(needs: list[bool], grad: Tensor, kept: list[Tensor], *call: Any) -> list[Decision]:
@@ -95,49 +113,57 @@ def _define_backward(layer: Layer) -> Any:
 
     def flops(wanted: list[bool], grad: Tensor, kept: list[Tensor], *call: Any) -> int:
         needs, (first, second) = LayerInputs._make(wanted), _flops(*_to_call(call), grad.shape[0])
-        through_w2 = needs.x or needs.w1 or needs.b1
+        through_w2 = needs.x or needs.w1 or needs.b1 or needs.row_scale
         return first * (needs.x + needs.w1) + second * (through_w2 + needs.w2)
 
     schema = f"(bool[] needs, Tensor grad, Tensor[] kept, {_CALL_SCHEMA}) -> Tensor[]"
     return define_op(f"{layer.name}_backward", run, fake, schema, steps, flops)
 
 
-def _save(ctx: Any, options: LayerOptions, inputs: LayerInputs, kept: Sequence[Tensor]) -> None:
-    x, weights, ids, w1, b1, w2, b2, *quantized = inputs
-    ctx.options = options
+def _save(ctx: Any, options: LayerOptions, tensors: tuple[Any, ...], kept: Sequence[Any]) -> None:
+    x, weights, ids, w1, b1, w2, b2 = tensors[:COMMON]
+    ctx.call = options, len(tensors), x.dtype, None
     ctx.set_materialize_grads(False)  # or autograd fills gradients of what is kept with zeros
-    x, ids = x if w1.requires_grad else None, None if b2 is None else ids
-    ctx.save_for_backward(x, weights, ids, w1, b1, w2, b2, *quantized, *kept)
+    saved = x if w1.requires_grad else None, weights, None if b2 is None else ids, w1, b1, w2, b2
+    if len(tensors) > COMMON:
+        inputs = as_inputs(tensors)
+        ctx.call = options, len(tensors), x.dtype, main_grad.held(inputs)
+        saved += inputs._replace(extents=None, **dict.fromkeys(main_grad.FIELDS.values()))[COMMON:]
+    ctx.save_for_backward(*saved, *kept)
 
 
-def differentiable(layer: Layer) -> Callable[..., Tensor]:
-    """Returns ``call(options, inputs, *histories)``, and defines ``hybrid::name`` and its backward.
-
-    Autograd reaches what quantized weights were made from through `histories`.
-    """
+def differentiable(layer: Layer) -> Differentiable:
+    """Also defines ``hybrid::name`` and its backward."""
     forward_op, backward_op = _define_forward(layer), _define_backward(layer)
 
     def gradients(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        others = (None,) * (len(ctx.needs_input_grad) - _INPUTS)
+        (options, count, dtype, held), wanted = ctx.call, ctx.needs_input_grad
         if grad is None:
-            return others + LayerInputs()
+            return (None,) * len(wanted)
         first_order_only(layer.name, grad)
-        needs, saved = _make(LayerInputs, ctx.needs_input_grad[-_INPUTS:]), ctx.saved_tensors
-        inputs, kept = _make(LayerInputs, saved[:_INPUTS]), saved[_INPUTS:]
-        if plain_eager((grad, *saved)) is not None and not grad.is_meta:
-            return others + run_backward(layer, ctx.options, inputs, grad, kept, needs)
+        others, needs, saved = (None,) * (len(wanted) - count), wanted[-count:], ctx.saved_tensors
+        tensors, kept = saved[:count], saved[count:]
+        if options.out_dtype:
+            grad = grad.to(dtype)
+        if not held and plain_eager((grad, *saved)) is not None and not grad.is_meta:
+            return others + run_backward(layer, options, tensors, grad, kept, needs)[:count]
+        inputs, needs = (
+            as_inputs(tensors)._replace(**held or {}),
+            tuple(map(bool, as_inputs(needs))),
+        )
         if traced(grad, *saved) or grad.is_meta:
-            found = iter(backward_op(list(needs), grad, list(kept), *ctx.options, *inputs))
-            return others + tuple(next(found) if need else None for need in needs)
-        with autocast_disabled(grad.device):
-            return others + run_backward(layer, ctx.options, inputs, grad, kept, needs)
+            found = iter(backward_op(list(needs), grad, list(kept), *options, *inputs))
+            grads = tuple(next(found) if need else None for need in main_grad.returned(needs))
+        else:
+            with autocast_disabled(grad.device):
+                grads = main_grad.run_backward(layer, options, inputs, grad, kept, needs, False)
+        return others + grads[:count]
 
     class Function(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, options: LayerOptions, *tensors: Any) -> Tensor:
-            inputs = _make(LayerInputs, tensors)
-            out, *kept = run_forward(layer, options, inputs, True)
-            _save(ctx, options, inputs, kept)
+            out, *kept = run_forward(layer, options, tensors, True)
+            _save(ctx, options, tensors, kept)
             return out
 
         backward = staticmethod(gradients)  # type: ignore[assignment]
@@ -154,18 +180,13 @@ def differentiable(layer: Layer) -> Callable[..., Tensor]:
 
     apply = direct_apply(Function)
 
-    def call(options: LayerOptions, inputs: LayerInputs, *histories: Tensor | None) -> Tensor:
-        keep = None if histories else plain_eager(inputs)
+    def call(options: LayerOptions, inputs: LayerInputs) -> Tensor:
+        keep = plain_eager(inputs)
         if keep is not None and not inputs.x.is_meta:
             return (
                 apply(options, *inputs) if keep else run_forward(layer, options, inputs, False)[0]
             )
-        keep = needs_grad(*inputs, *histories)
-        if keep and histories:
-            with torch.no_grad():
-                out = call(options, inputs)
-            what = f"ops.{layer.name} with quantized weights"
-            return refuse_backward(what, out, *inputs, *histories)
+        keep = needs_grad(*inputs)
         if traced(*inputs) or inputs.x.is_meta:
             layer.check(options, inputs)
             return forward_op(keep, *options, *inputs)[0]
@@ -173,4 +194,4 @@ def differentiable(layer: Layer) -> Callable[..., Tensor]:
             return Function.apply(options, *inputs)
         return run_forward(layer, options, inputs, False)[0]
 
-    return call
+    return Differentiable(layer, apply, call)

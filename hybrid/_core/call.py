@@ -31,6 +31,7 @@ class GemmOptions(NamedTuple):
     a_format: str | None = None
     b_format: str | None = None
     expected_m: int | None = None
+    b_blocks_along_n: bool = False
     batch_invariant: bool = False
 
     @property
@@ -173,7 +174,8 @@ def value_shape(elements: Tensor, format: str | None, k_dim: int) -> Shape:
 
 def product_shape(options: GemmOptions, x: Operands) -> tuple[int, Shape, int]:
     """The number of groups, the shape of ``a @ b``, and K. Raises if the operands disagree."""
-    a, b = value_shape(x.a, options.a_format, -1), value_shape(x.b, options.b_format, -2)
+    a = value_shape(x.a, options.a_format, -1)
+    b = value_shape(x.b, options.b_format, -1 if options.b_blocks_along_n else -2)
     if x.b_up is not None:
         b = (*b[:-1], 2 * b[-1])
     (m, k), n, grouping = a[-2:], b[-1], options.grouping

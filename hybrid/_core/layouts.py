@@ -26,7 +26,10 @@ def make_problem(options: GemmOptions, operands: Operands, device: Device) -> Pr
     a_format, quantize_to = (
         FORMATS[name] if name else None for name in (options.a_format, options.quantize_to)
     )
-    b_format = format_of(options.b_format, k, operands.b_scales, -2) if options.b_format else None
+    blocked, dim = (n, -1) if options.b_blocks_along_n else (k, -2)
+    b_format = (
+        format_of(options.b_format, blocked, operands.b_scales, dim) if options.b_format else None
+    )
     layouts = layouts_of(operands)._asdict()
     if not reads_c(options, operands):
         layouts["c"] = None
@@ -58,6 +61,7 @@ def make_problem(options: GemmOptions, operands: Operands, device: Device) -> Pr
         result_dtype=result_dtype(options, operands),
         swizzled_scales=swizzled,
         expected_m=options.expected_m,
+        b_blocks_along_n=options.b_blocks_along_n,
         batch_invariant=options.batch_invariant,
     )
 

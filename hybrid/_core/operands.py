@@ -87,12 +87,21 @@ OUTPUTS = tuple(name for name, operand in OPERANDS.items() if operand.access is 
 RESULTS = tuple(name for name, operand in OPERANDS.items() if operand.access is Access.RESULT)
 
 
-_AFTER_OUT = Operands()[3:]
+_DEFAULTS = tuple(Operands())
+_AFTER_OUT, _AFTER_TABLE = _DEFAULTS[3:], _DEFAULTS[16:]
 
 
 def plain_operands(a: Any, b: Any, out: Any) -> Operands:
     """``Operands(a, b, out)``, in half the host time."""
     return tuple.__new__(Operands, (a, b, out) + _AFTER_OUT)  # noqa: RUF005
+
+
+def grouped_operands(
+    up_to_alpha: tuple[Any, ...], extents: Any, a_idx: Any, table: Any
+) -> Operands:
+    """``Operands(*up_to_alpha, extents=extents, a_idx=a_idx, table=table)``, likewise."""
+    rest = 1.0, None, None, extents, a_idx, None, table
+    return tuple.__new__(Operands, up_to_alpha + rest + _AFTER_TABLE)
 
 
 def extra_operand(name: str, extra: Any) -> dict[str, Any]:

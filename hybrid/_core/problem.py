@@ -104,6 +104,8 @@ class Problem:
         sm_count: the caller's, or the device's.
         expected_m: a hint of each group's live rows, for estimates of time and nothing else.
         batch_invariant: no choice that changes the bits of a row may depend on M.
+        b_blocks_along_n: not along K, as in a gradient through a quantized weight. No backend
+            takes that, so b is dequantized first.
         zero_padding: the results whose rows outside every group the backend must zero.
         quantize_to: the format of `quantized_result`. amax is taken before quantization.
         result_dtype: that of a result before it is quantized.
@@ -130,6 +132,7 @@ class Problem:
     result_dtype: torch.dtype = torch.bfloat16
     swizzled_scales: bool = False
     expected_m: int | None = None
+    b_blocks_along_n: bool = False
     batch_invariant: bool = False
 
     @property

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hybrid._core.call import GemmOptions, argument_name, reads_c
@@ -20,7 +22,7 @@ def overlap_check(options: GemmOptions, example: Operands) -> Callable[[Operands
     }
     names, pairs = list(spans), []
     for output in (name for name in names if name in OUTPUTS):
-        _check_distinct_elements(argument_name(options, output), getattr(example, output))
+        check_distinct_elements(argument_name(options, output), getattr(example, output))
         pairs += [(output, other) for other in names[: names.index(output)]]
 
     def check(x: Operands) -> None:
@@ -32,12 +34,27 @@ def overlap_check(options: GemmOptions, example: Operands) -> Callable[[Operands
     return check
 
 
+def check_output(out: Tensor, inputs: dict[str, Any]) -> None:
+    """The check of a layer's `out`, whose inputs may not have been checked yet."""
+    if not out.is_contiguous():
+        check_distinct_elements("out", out)
+    storage = out.untyped_storage()
+    start, size = storage.data_ptr(), storage.nbytes()
+    for name, x in inputs.items():
+        near = isinstance(x, Tensor) and x.layout is torch.strided
+        near = near and 0 <= x.data_ptr() - start < size and x.numel() and out.numel()
+        if near and np.shares_memory(_addresses(out), _addresses(x)):
+            raise ValueError(
+                f"out overlaps {name} in memory; expected it to share no element with it"
+            )
+
+
 def _steps(tensor: Tensor) -> list[tuple[int, int]]:
     """The stride and size of each dimension that has more than one element."""
     return [step for step in zip(tensor.stride(), tensor.shape, strict=True) if step[1] > 1]
 
 
-def _check_distinct_elements(name: str, tensor: Tensor) -> None:
+def check_distinct_elements(name: str, tensor: Tensor) -> None:
     reach = 0
     for stride, size in sorted(_steps(tensor)):
         if stride <= reach:

@@ -23,6 +23,7 @@ def grouped_mm(
     offs: Tensor | None = None,
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    sm_count: int | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """A differentiable `torch.nn.functional.grouped_mm`, for any sizes and strides.
@@ -41,22 +42,22 @@ def grouped_mm(
     Args:
         offs: (G,), int32 or int64: where each group ends.
         bias: (N,), or (G, N) unless `offs` divides N.
+        sm_count: how many SMs the GEMMs use, in backward too; by default all.
     """
     a, b, bias = autocast(a, b, bias)
     _check(a, b, offs, bias)
+    how: dict[str, Any] = {"backend": forced_backend(backend), "sm_count": sm_count}
     if offs is None:
-        return gemm(a, b, bias=bias, out_dtype=out_dtype, backend=backend)
+        return gemm(a, b, bias=bias, out_dtype=out_dtype, **how)
     cu_seqlens = F.pad(offs, (1, 0))
     if b.ndim == 3:
-        return gemm(
-            _by_rows(a), b, bias=bias, out_dtype=out_dtype, cu_seqlens_m=cu_seqlens, backend=backend
-        )
+        return gemm(_by_rows(a), b, bias=bias, out_dtype=out_dtype, cu_seqlens_m=cu_seqlens, **how)
     if a.ndim == 2:
         a, b = _by_rows(a.T).T, _by_rows(b)
-        return _GroupedAlongK.apply(a, b, bias, cu_seqlens, out_dtype, forced_backend(backend))
+        return _GroupedAlongK.apply(a, b, bias, cu_seqlens, out_dtype, how["backend"], sm_count)
 
     # Groups of columns are groups of rows of the transposed product.
-    out = gemm(_by_rows(b.T), a.mT, out_dtype=out_dtype, cu_seqlens_m=cu_seqlens, backend=backend)
+    out = gemm(_by_rows(b.T), a.mT, out_dtype=out_dtype, cu_seqlens_m=cu_seqlens, **how)
     out = out.T.contiguous()
     if bias is None:
         return out
@@ -104,10 +105,12 @@ class _GroupedAlongK(torch.autograd.Function):
         cu_seqlens: Tensor,
         out_dtype: torch.dtype | None,
         backend: str | None,
+        sm_count: int | None,
     ) -> Tensor:
         ctx.save_for_backward(a, b, bias, cu_seqlens)
-        ctx.backend = backend
-        return gemm(a, b, bias=bias, out_dtype=out_dtype, cu_seqlens_k=cu_seqlens, backend=backend)
+        how: dict[str, Any] = {"backend": backend, "sm_count": sm_count}
+        ctx.how = how
+        return gemm(a, b, bias=bias, out_dtype=out_dtype, cu_seqlens_k=cu_seqlens, **how)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -119,7 +122,7 @@ class _GroupedAlongK(torch.autograd.Function):
         grad = grad.to(a.dtype).contiguous()
         with autocast_disabled(grad.device):
             if ctx.needs_input_grad[0]:
-                da = gemm(b, grad.mT, cu_seqlens_m=cu_seqlens, backend=ctx.backend).T
+                da = gemm(b, grad.mT, cu_seqlens_m=cu_seqlens, **ctx.how).T
             if ctx.needs_input_grad[1]:
-                db = gemm(a.T, grad, cu_seqlens_m=cu_seqlens, backend=ctx.backend)
-        return da, db, dbias, None, None, None
+                db = gemm(a.T, grad, cu_seqlens_m=cu_seqlens, **ctx.how)
+        return da, db, dbias, None, None, None, None

@@ -1,90 +1,157 @@
-"""What `linear`, `mlp` and `moe` share: from their arguments to a layer's call, and its checks."""
+"""What `linear`, `mlp` and `moe` share: from their arguments to a layer's call."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hybrid._autograd import main_grad
 from hybrid._autograd.autocast import autocast
-from hybrid._core.activations import ACTIVATIONS
-from hybrid._core.call import value_shape
-from hybrid._core.checks import check_activation, check_gate_width, check_shape, check_tensor
-from hybrid._core.formats import FORMATS, check_blocks, check_format, check_pair
+from hybrid._autograd.layer import Differentiable
+from hybrid._autograd.modes import (
+    needs_grad,
+    plain_eager,
+    refuse_backward,
+    traced,
+    unwritable_reason,
+)
+from hybrid._core.checks import check_tensor
+from hybrid._core.formats import FORMATS
 from hybrid._core.operands import FLOATS
 from hybrid._core.torch_internals import any_autocast_enabled
-from hybrid._plan.layers.layer import LayerInputs, LayerOptions, argument_name
-from hybrid.quantized import QuantizedTensor, raw_parts
+from hybrid._plan.layers.dense import live_rows
+from hybrid._plan.layers.layer import LayerInputs, LayerOptions, argument_name, run_forward
+from hybrid._plan.overlap import check_output
+from hybrid.quantized import QuantizedTensor, assemble, raw_parts
+
+from ._layer_checks import check_rows
 
 
-def to_call(layer: str, options: LayerOptions, inputs: LayerInputs) -> tuple[Any, ...]:
-    """(options, inputs, *histories), after autocast, with quantized weights taken apart."""
-    if any_autocast_enabled():
-        names = ("x", "w1", "b1", "w2", "b2")
-        cast = autocast(*[getattr(inputs, name) for name in names])
-        inputs = inputs._replace(**dict(zip(names, cast, strict=True)))
-    if not (isinstance(inputs.w1, QuantizedTensor) or isinstance(inputs.w2, QuantizedTensor)):
-        return options, inputs
-    formats: dict[str, Any] = {}
-    parts: dict[str, Any] = {}
-    histories = []
-    for name, weight in (("w1", inputs.w1), ("w2", inputs.w2)):
-        if isinstance(weight, QuantizedTensor):
-            raw = raw_parts(argument_name(layer, name), weight, k_dim=-1)
-            parts[name], parts[f"{name}_scales"], parts[f"{name}_global"] = raw
-            formats[f"{name}_format"] = weight.format
-            histories.append(weight._history)
-    return options._replace(**formats), inputs._replace(**parts), *histories
+def run_layer(
+    op: Differentiable,
+    options: LayerOptions,
+    common: tuple[Any, ...],
+    fuse: Any,
+    more: dict[str, Any] | None,
+) -> Tensor:
+    """Runs a layer on its user's arguments.
+
+    Args:
+        common: the first COMMON of the `LayerInputs`.
+        more: any others, by name. With None, a plain eager call takes the shortest way.
+        fuse: `fuse_wgrad_accumulation`.
+    """
+    x = common[0]
+    if getattr(x, "ndim", 2) != 2 and options.grouping == "batch":
+        return _over_rows(op, options, common, fuse, more)
+    if more is None and fuse is False:
+        keep = plain_eager(common)
+        if keep is not None and x is not None and not x.is_meta:
+            if keep:
+                return op.apply(options, *common)
+            return run_forward(op.layer, options, common, False)[0]
+    return _run(
+        op, options, dict(zip(LayerInputs._fields, common, strict=False), **more or {}), fuse
+    )
 
 
-def over_rows(run: Callable[..., Tensor], x: Any, *others: Tensor) -> Tensor:
-    """`run` on x (..., H) and the others, each with its leading dimensions joined into one."""
-    check_tensor("x", x, FLOATS)
+def _over_rows(
+    op: Differentiable, options: LayerOptions, common: tuple[Any, ...], fuse: Any, more: Any
+) -> Tensor:
+    """The layer on x (..., H), with the leading dimensions joined into one."""
+    x, weights, ids, *parameters = common
+    if not isinstance(x, QuantizedTensor):
+        check_tensor("x", x, FLOATS)
     if x.ndim == 0:
         raise ValueError("x has shape (); expected at least one dimension")
-    out = run(*[t[None] if t.ndim == 1 else t.flatten(0, -2) for t in (x, *others)])
-    return out.view(*x.shape[:-1], out.shape[1])
+    leading, out = x.shape[:-1], more and more.get("out")
+    if more or op.layer.name == "moe":
+        check_rows(op.layer.name, LayerInputs(*common, **more or {}))
+        weights, ids = (None, None) if ids is None else (_flat(weights), _flat(ids))
+    if more and more.get("row_scale") is not None:
+        more = more | {"row_scale": more["row_scale"].flatten()}
+    if not isinstance(out, Tensor):
+        result = run_layer(op, options, (_flat(x), weights, ids, *parameters), fuse, more)
+        return result.view(*leading, result.shape[1])
+    more = more | {"out": _flat(out.contiguous())}
+    result = run_layer(op, options, (_flat(x), weights, ids, *parameters), fuse, more)
+    return out if out.is_contiguous() else out.copy_(result.view(out.shape))
 
 
-def check_projection(
-    layer: str, options: LayerOptions, inputs: LayerInputs, index: int, shape: tuple[Any, ...]
-) -> None:
-    """Checks w1 or w2, whose values have `shape`, in which None is any size, and its bias."""
-    weight, bias, format = (
-        (inputs.w1, inputs.b1, options.w1_format)
-        if index == 1
-        else (inputs.w2, inputs.b2, options.w2_format)
-    )
-    name, device = argument_name(layer, f"w{index}"), inputs.x.device
-    check_tensor(name, weight, (torch.uint8 if format else inputs.x.dtype,), device, len(shape))
-    values = value_shape(weight, format, -1)
-    sizes = [got if size is None else size for size, got in zip(shape, values, strict=True)]
-    check_shape(name, values, sizes)
-    if bias is not None:
-        check_tensor(argument_name(layer, f"b{index}"), bias, FLOATS, device)
-        check_shape(argument_name(layer, f"b{index}"), bias, sizes[:-1])
-    if options.activation_format is None:
-        return
-    check_format("activation_format", options.activation_format)
-    if format is None:
-        raise TypeError(
-            f"{name} has type {type(weight).__name__}; expected a QuantizedTensor, since "
-            "activation_format is given"
+def _flat(x: Any) -> Any:
+    if not isinstance(x, QuantizedTensor):
+        return x[None] if x.ndim == 1 else x.flatten(0, -2)
+    if FORMATS[x.format].spans_rows:
+        raise ValueError(
+            f"x has shape {tuple(x.shape)}; expected 2 dimensions, since each matrix in "
+            f"{x.format} has scales of its own"
         )
-    check_pair("activation_format", options.activation_format, name, format)
-    check_blocks(name, values[-1], FORMATS[options.activation_format])
+    data, scales, zeros = raw_parts("x", x, k_dim=-1)
+    zeros = None if zeros is None else _flat(zeros)
+    return assemble(_flat(data), _flat(scales), zeros, x.format, False, x._history)
 
 
-def check_first_projection(
-    layer: str, options: LayerOptions, inputs: LayerInputs, experts: tuple[None, ...] = ()
-) -> int:
-    """Checks x, w1, b1 and the activation, and returns the activation's width."""
-    check_tensor("x", inputs.x, FLOATS)
-    check_projection(layer, options, inputs, 1, (*experts, None, inputs.x.shape[-1]))
-    activation = check_activation(options.activation, options.gate_interleave)
-    name = f"x @ {argument_name(layer, 'w1')}.T"
-    return check_gate_width(name, inputs.w1.shape[-2], activation, options.gate_interleave)
+def _run(op: Differentiable, options: LayerOptions, fields: dict[str, Any], fuse: Any) -> Tensor:
+    """Applies autocast, takes quantized tensors apart, and refuses what has no backward."""
+    layer, out = op.layer.name, fields.get("out")
+    if fuse is not False:
+        if fuse is not True:
+            raise TypeError(f"fuse_wgrad_accumulation is {fuse!r}; expected a bool")
+        fields.update(main_grad.parameters(layer, LayerInputs(**fields)))
+    if any_autocast_enabled():
+        names = ("x", "w1", "b1", "w2", "b2")
+        fields.update(zip(names, autocast(*[fields[name] for name in names]), strict=True))
+    changes: dict[str, Any] = {}
+    sources = []  # through which autograd reaches what quantized tensors were made from
+    for name in ("x", "w1", "w2"):
+        if isinstance(q := fields[name], QuantizedTensor):
+            parts = raw_parts(argument_name(layer, name), q, k_dim=-1)
+            if name == "x" and q.format == "int4":  # which kernels take only as a weight
+                fields[name] = q.dequantize()
+                continue
+            fields[name], fields[f"{name}_scales"], fields[f"{name}_global"] = parts
+            changes[f"{name}_format"] = q.format
+            sources += [q._history, *parts]
+    if not isinstance(fields["x"], Tensor):
+        check_tensor("x", fields["x"], FLOATS)
+    if out is not None:
+        check_tensor("out", out, (options.out_dtype,) if options.out_dtype in FLOATS else FLOATS)
+        changes["out_dtype"] = options.out_dtype or out.dtype
+    options, inputs = options._replace(**changes) if changes else options, LayerInputs(**fields)
+
+    what = _inference_only(options, out, sources)
+    if what is None or not needs_grad(*inputs, *sources):
+        return op.call(options, inputs) if out is None else _write(op, options, inputs)
+    if out is not None and (reason := unwritable_reason(out)):
+        raise ValueError(f"out is {reason}; expected it to be written only under torch.no_grad()")
+    with torch.no_grad():
+        result = op.call(options, inputs) if out is None else _write(op, options, inputs)
+    return refuse_backward(f"ops.{layer} with {what}", result, *inputs, *sources)
 
 
-def activated_width(options: LayerOptions, inputs: LayerInputs) -> int:
-    return inputs.w1.shape[-2] // (2 if ACTIVATIONS[options.activation].gated else 1)
+def _inference_only(options: LayerOptions, out: Any, sources: list[Any]) -> str | None:
+    if out is not None:
+        return "an output argument"
+    if options.grouping == "masked_m":
+        return "masked_m"
+    if options.x_format:
+        return "a quantized x"
+    return "quantized weights that require a gradient" if needs_grad(*sources) else None
+
+
+def _write(op: Differentiable, options: LayerOptions, inputs: LayerInputs) -> Tensor:
+    """Fills `out`: directly, or else from a result, as an operator that mutates nothing has to."""
+    out, layer = inputs.out, op.layer.name
+    if not (traced(*inputs) or out.is_meta):
+        # An MLP has read all of x before it writes.
+        read = inputs._replace(out=None, x=inputs.x if layer == "linear" else None)._asdict()
+        check_output(out, {argument_name(layer, n): t for n, t in read.items() if t is not None})
+        if layer == "linear" or out.is_contiguous():
+            op.call(options, inputs)
+            torch.autograd.graph.increment_version(out)
+            return out
+    op.layer.check(options, inputs)
+    result = op.call(options, inputs._replace(out=None))
+    if inputs.extents is not None:
+        result = result.where(live_rows(options.grouping, inputs.extents, out.shape[-2]), out)
+    return out.copy_(result)

@@ -1,92 +1,162 @@
-"""`linear` and `mlp`: dense layers with the bias and the activation fused into their GEMMs."""
+"""`linear` and `mlp`: layers with the bias and the activation fused into their GEMMs."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hybrid._autograd.layer import differentiable
+from hybrid._core.checks import check_count, check_shape, check_tensor
+from hybrid._core.operands import INDICES
+from hybrid._core.problem import table_size
 from hybrid._core.settings import forced_backend
 from hybrid._plan.layers import dense
 from hybrid._plan.layers.layer import Layer, LayerInputs, LayerOptions
+from hybrid.activation import Activation, activation_name
 from hybrid.quantized import QuantizedTensor
 
-from ._layer import activated_width, check_first_projection, check_projection, over_rows, to_call
+from ._layer import run_layer
+from ._layer_checks import (
+    activated_width,
+    check_first_projection,
+    check_output_width,
+    check_projection,
+    results,
+)
 
 
 def linear(
-    x: Tensor,
+    x: Tensor | QuantizedTensor,
     weight: Tensor | QuantizedTensor,
     bias: Tensor | None = None,
     *,
-    activation: str | None = None,
+    activation: str | Activation | None = None,
     gate_interleave: int | None = None,
     activation_format: str | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    fuse_wgrad_accumulation: bool = False,
+    sm_count: int | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """``activation(x @ weight.T + bias)`` in one kernel. Differentiable.
+    """``activation(x @ weight.T + bias)`` in one kernel.
+
+    Differentiable, unless x is quantized or `out` is given.
 
     Args:
-        x: (..., K).
-        weight: (N, K), as `torch.nn.Linear` stores it. With a `QuantizedTensor` there is no
-            backward.
+        x: (..., K). It may be quantized if the weight is.
+        weight: (N, K), as `torch.nn.Linear` stores it. A `QuantizedTensor` is frozen: the other
+            gradients are those that its dequantized values would give.
         bias: (N,).
         activation, gate_interleave: as in `gemm_act`. A gated activation halves the width.
         activation_format: a format, such as "fp8_1x128", to which x is quantized for a quantized
             weight. By default only the weight is quantized.
+        out: where to write the result.
+        out_dtype: bf16, fp16 or fp32; by default that of x, or bf16 if x is quantized.
+        fuse_wgrad_accumulation: adds the weight's gradient to ``weight.main_grad``, in its GEMM.
+        sm_count: how many SMs the GEMMs use, in backward too; by default all.
     """
-    options = LayerOptions(activation, gate_interleave, forced_backend(backend), activation_format)
-    return _run(_linear, "linear", options, LayerInputs(x, None, None, weight, bias))
+    options = LayerOptions(
+        activation_name(activation),
+        gate_interleave,
+        forced_backend(backend),
+        activation_format,
+        sm_count,
+        out_dtype,
+    )
+    common, more = (x, None, None, weight, bias, None, None), None if out is None else {"out": out}
+    return run_layer(_linear, options, common, fuse_wgrad_accumulation, more)
 
 
 def mlp(
-    x: Tensor,
+    x: Tensor | QuantizedTensor,
     w1: Tensor | QuantizedTensor,
     w2: Tensor | QuantizedTensor,
     *,
-    activation: str | None = "swiglu",
+    activation: str | Activation | None = "swiglu",
     b1: Tensor | None = None,
     b2: Tensor | None = None,
     gate_interleave: int | None = None,
+    row_scale: Tensor | None = None,
+    cu_seqlens_m: Tensor | None = None,
+    masked_m: Tensor | None = None,
+    expected_m: int | None = None,
     activation_format: str | None = None,
+    out: Tensor | None = None,
+    fuse_wgrad_accumulation: bool = False,
+    sm_count: int | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """``activation(x @ w1.T + b1) @ w2.T + b2`` in two kernels. Differentiable.
+    """``(row_scale * activation(x @ w1.T + b1)) @ w2.T + b2`` in two kernels.
 
-    Only the preactivation is kept for backward, which recomputes the activation inside a GEMM.
+    Differentiable, unless x is quantized or `masked_m` or `out` is given. Only the preactivation
+    is kept for backward, which recomputes the activation inside a GEMM. Arguments that are not
+    listed here are as in `linear`.
 
     Args:
         x: (..., H).
         w1, b1: (2I, H) and (2I,) for a gated activation, else (I, H) and (I,).
         w2, b2: (N, I) and (N,).
-        activation, gate_interleave: as in `gemm_act`.
-        activation_format: as in `linear`, for the input of each GEMM.
+        row_scale: one factor for each row of x, such as its router weight.
+        cu_seqlens_m: (E+1,). Rows ``cu[e]:cu[e+1]`` of x (ΣM, H) go to expert e. Weights and biases
+            then have a leading dimension E. Other rows are zero, or untouched in `out`.
+        masked_m: (E,). The same for the first ``masked_m[e]`` rows of x (E, capacity, H).
+        expected_m: with either, about how many rows an expert has. It guides the choice of kernels.
+        activation_format: for the input of each GEMM, unless that is a quantized x.
+        out: where to write the result. It may be x.
     """
-    options = LayerOptions(activation, gate_interleave, forced_backend(backend), activation_format)
-    return _run(_mlp, "mlp", options, LayerInputs(x, None, None, w1, b1, w2, b2))
+    options = LayerOptions(
+        activation_name(activation),
+        gate_interleave,
+        forced_backend(backend),
+        activation_format,
+        sm_count,
+    )
+    extents, more = cu_seqlens_m if masked_m is None else masked_m, None
+    if extents is not None or expected_m is not None:
+        options = _with_groups(options, cu_seqlens_m, masked_m, expected_m)
+    if extents is not None or row_scale is not None or out is not None:
+        more = {"out": out, "row_scale": row_scale, "extents": extents}
+    return run_layer(_mlp, options, (x, None, None, w1, b1, w2, b2), fuse_wgrad_accumulation, more)
 
 
-def _run(layer: Any, name: str, options: LayerOptions, inputs: LayerInputs) -> Tensor:
-    if isinstance(inputs.x, Tensor) and inputs.x.ndim == 2:
-        return layer(*to_call(name, options, inputs))
-    return over_rows(lambda x: _run(layer, name, options, inputs._replace(x=x)), inputs.x)
+def _with_groups(
+    options: LayerOptions, cu_seqlens_m: Any, masked_m: Any, expected_m: Any
+) -> LayerOptions:
+    if cu_seqlens_m is not None and masked_m is not None:
+        raise ValueError("cu_seqlens_m and masked_m are both given; expected one")
+    if cu_seqlens_m is None and masked_m is None:
+        raise ValueError("expected_m is given alone; expected it with masked_m or cu_seqlens_m")
+    if expected_m is not None:
+        check_count("expected_m", expected_m, 0)
+    grouping = "cu_seqlens_m" if masked_m is None else "masked_m"
+    return options._replace(grouping=grouping, expected_m=expected_m)
 
 
 def _check_linear(options: LayerOptions, inputs: LayerInputs) -> None:
-    check_first_projection("linear", options, inputs)
+    check_output_width(inputs, check_first_projection("linear", options, inputs))
 
 
 def _check_mlp(options: LayerOptions, inputs: LayerInputs) -> None:
-    width = check_first_projection("mlp", options, inputs)
-    check_projection("mlp", options, inputs, 2, (None, width))
+    grouped = options.grouping != "batch"
+    width = check_first_projection("mlp", options, inputs, (None,) if grouped else ())
+    experts = tuple(inputs.w1.shape[:-2])
+    check_projection("mlp", options, inputs, 2, (*experts, None, width))
+    check_output_width(inputs, inputs.w2.shape[-2])
+    if grouped:
+        check_tensor(options.grouping, inputs.extents, INDICES, inputs.x.device)
+        masked = options.grouping == "masked_m"
+        check_shape(options.grouping, inputs.extents, experts if masked else (experts[0] + 1,))
+        check_shape("x", inputs.x, (*experts, *inputs.x.shape[1:]) if masked else inputs.x.shape)
 
 
 def _linear_results(options: LayerOptions, t: LayerInputs) -> list[Any]:
-    widths = [activated_width(options, t), *([t.w1.shape[0]] if options.activation else [])]
-    return [((t.x.shape[0], width), t.x.dtype) for width in widths]
+    return results(options, t, activated_width(options, t))[: 2 if options.activation else 1]
 
 
 def _mlp_results(options: LayerOptions, t: LayerInputs) -> list[Any]:
-    return [((t.x.shape[0], weight.shape[0]), t.x.dtype) for weight in (t.w2, t.w1)]
+    sizes = () if t.extents is None else (t.w1.shape[0] + 1, table_size(t.w1.shape[0]))
+    return results(options, t, t.w2.shape[-2]) + [((size,), torch.int32) for size in sizes]
 
 
 _linear = differentiable(

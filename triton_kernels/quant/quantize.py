@@ -56,15 +56,18 @@ def _load_runs(
 @triton.jit
 def _load(
     x: tl.tensor,
+    row_counts: tl.tensor,
     layout: Layout,
     tiling: Tiling,
     program: tl.tensor,
     RUN: tl.constexpr,
     PIECE: tl.constexpr,
 ) -> tl.tensor:
-    """A program's tile as fp32, with zeros outside the matrix."""
+    """A program's tile as fp32, with zeros outside the matrix and past its count of rows."""
     matrix, down, across = locate(program, tiling)
     rows = down * tiling.rows + tl.arange(0, tiling.rows)
+    if row_counts is not None:
+        rows = tl.where(rows < tl.load(row_counts + matrix), rows, layout.rows)
     index = tl.arange(0, tiling.k // RUN * PIECE)
     cols = across * tiling.k + index // PIECE * RUN + index % PIECE
     runs = _load_runs(x, layout, matrix, rows, cols, RUN, PIECE)
@@ -83,6 +86,7 @@ def _store(base: tl.tensor, layout: Layout, tiling: Tiling, tile: tl.tensor) -> 
 @triton.jit
 def peak_kernel(
     x: tl.tensor,
+    row_counts: tl.tensor,
     peaks: tl.tensor,
     layout: Layout,
     tiling: Tiling,
@@ -95,7 +99,10 @@ def peak_kernel(
     # Visit tiles in reverse, so that those which `quantize_kernel` reads first are still in L2.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     matrix, down, _ = locate(program, tiling)
-    tile = _load(x, layout, tiling, program, RUN, PIECE)
+    if row_counts is not None:  # noqa: SIM102 - the outer test is made at compile time
+        if tl.load(row_counts + matrix) <= down * tiling.rows:
+            return
+    tile = _load(x, row_counts, layout, tiling, program, RUN, PIECE)
     if ONLY_FINITE:
         tile = tl.where(is_finite(tile), tile, 0.0)
     if PER_ROW:
@@ -110,6 +117,7 @@ def peak_kernel(
 @triton.jit
 def quantize_kernel(
     x: tl.tensor,
+    row_counts: tl.tensor,
     peaks: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
@@ -126,7 +134,10 @@ def quantize_kernel(
     """`peaks` is from `peak_kernel`, or None. For e2m1, `data_layout` counts 32-bit words."""
     matrix, down, across = locate(tl.program_id(0), tiling)
     WIDTH: tl.constexpr = blocks.k if blocks.k else tiling.k
-    tile = _load(x, layout, tiling, tl.program_id(0), RUN, PIECE)
+    if row_counts is not None:  # noqa: SIM102
+        if tl.load(row_counts + matrix) <= down * tiling.rows:
+            return
+    tile = _load(x, row_counts, layout, tiling, tl.program_id(0), RUN, PIECE)
     tile = tl.reshape(tile, (tiling.rows, tiling.k // WIDTH, WIDTH))
 
     if peaks is None or global_scale is not None:

@@ -5,7 +5,17 @@ from torch import Tensor
 from .activations import activation, dactivation
 from .gemm import candidates, decline, plan, unavailable
 from .quantization import dequantize, quantize, swizzle
-from .routing import bias_dots, combine, cu_seqlens, group_sums, route, sort_weights, unsort
+from .routing import (
+    bias_dots,
+    combine,
+    cu_seqlens,
+    group_sums,
+    route,
+    schedule_groups,
+    sort_weights,
+    unsort,
+    zero_outside,
+)
 from .transposing import quantize_transposed, token_blocks
 
 copy = Tensor.copy_
@@ -25,9 +35,11 @@ __all__ = [
     "quantize",
     "quantize_transposed",
     "route",
+    "schedule_groups",
     "sort_weights",
     "swizzle",
     "token_blocks",
     "unavailable",
     "unsort",
+    "zero_outside",
 ]

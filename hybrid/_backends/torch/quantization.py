@@ -84,8 +84,12 @@ def quantize(
     data: Tensor,
     scales: Tensor,
     global_scale: Tensor | None = None,
+    row_counts: Tensor | None = None,
 ) -> None:
     x, largest = x.float(), format.element.largest
+    if row_counts is not None:
+        rows = torch.arange(x.shape[-2], device=x.device)[:, None]
+        x = x.where(rows < row_counts.reshape(*x.shape[:-2], 1, 1), 0)
     amax = _block_amax(x.abs(), format).nan_to_num(math.nan, math.nan)
     if format.scale is E8M0:
         scales.copy_(_power_of_two(amax, largest, round_up))

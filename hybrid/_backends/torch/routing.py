@@ -14,11 +14,34 @@ def cu_seqlens(lengths: Tensor) -> Tensor:
     return torch.nn.functional.pad(ends, (1, 0)).int()
 
 
+def schedule_groups(cu_seqlens: Tensor, rows: int, table: Tensor) -> Tensor:
+    """A caller's offsets as every GEMM reads them, in int32. Like `route`, it fills the table."""
+    table.zero_()
+    return cu_seqlens.long().clamp(0, rows).cummax(0).values.int()
+
+
+def zero_outside(x: Tensor, cu_seqlens: Tensor) -> None:
+    """Zeroes the rows of the contiguous x that lie outside every group."""
+    rows = torch.arange(len(x), device=x.device)[:, None]
+    x.masked_fill_((rows < cu_seqlens[0]) | (rows >= cu_seqlens[-1]), 0)
+
+
+def local_ids(ids: Tensor, expert_map: Tensor | None) -> Tensor:
+    """``expert_map[ids]``, with -1 for an id outside it."""
+    if expert_map is None:
+        return ids
+    known = (ids >= 0) & (ids < len(expert_map))
+    return torch.nn.functional.pad(expert_map, (0, 1), value=-1)[ids.where(known, len(expert_map))]
+
+
 def route(
-    topk_ids: Tensor, num_experts: int, table: Tensor | None = None
+    topk_ids: Tensor,
+    num_experts: int,
+    table: Tensor | None = None,
+    expert_map: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """As `ops.route`. It also fills the schedule table, which this backend's GEMM does not read."""
-    ids = topk_ids.flatten().long()
+    ids = local_ids(topk_ids, expert_map).flatten().long()
     valid = (ids >= 0) & (ids < num_experts)
     experts, choices = torch.where(valid, ids, num_experts).sort(stable=True)
     boundaries = torch.searchsorted(experts, torch.arange(num_experts + 1, device=ids.device))
@@ -38,12 +61,15 @@ def gather(values: Tensor, index: Tensor) -> Tensor:
     return values[clamped].float().masked_fill(outside, 0)
 
 
-def combine(y: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
-    """For each token, the sum of its rows of `y`, each times its entry of the (T, k) `weights`."""
+def combine(y: Tensor, rows: Tensor, weights: Tensor | None, out: Tensor | None = None) -> Tensor:
+    """For each token, the sum of its rows of `y`, each times its entry of the (T, k) `weights`.
+
+    A row outside y adds nothing. All tensors are contiguous.
+    """
     chosen = gather(y, rows)
     if weights is not None:
-        chosen *= weights.where(rows >= 0, 0)[..., None]
-    return chosen.sum(1).to(y.dtype)
+        chosen *= weights.where((rows >= 0) & (rows < len(y)), 0)[..., None]
+    return chosen.sum(1).to(y.dtype) if out is None else out.copy_(chosen.sum(1))
 
 
 def sort_weights(weights: Tensor, rows: Tensor, count: int) -> Tensor:

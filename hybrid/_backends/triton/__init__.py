@@ -4,7 +4,17 @@ from .activations import activation, dactivation
 from .gemm import decline, plan, unavailable
 from .heuristic import candidates
 from .quantization import dequantize, quantize, swizzle
-from .routing import bias_dots, combine, cu_seqlens, group_sums, route, sort_weights, unsort
+from .routing import (
+    bias_dots,
+    combine,
+    cu_seqlens,
+    group_sums,
+    route,
+    schedule_groups,
+    sort_weights,
+    unsort,
+    zero_outside,
+)
 from .strided_copy import copy
 from .transposing import quantize_transposed, token_blocks
 
@@ -23,9 +33,11 @@ __all__ = [
     "quantize",
     "quantize_transposed",
     "route",
+    "schedule_groups",
     "sort_weights",
     "swizzle",
     "token_blocks",
     "unavailable",
     "unsort",
+    "zero_outside",
 ]

@@ -89,7 +89,7 @@ def _aligned_layout(matrix: Matrix, k: int) -> Layout:
 
 
 def _layouts(p: Projection) -> Args:
-    x, w, scales, extra, bias, *routing = p.args
+    x, w, scales, extra, bias, *routing, expert_map = p.args
     m = layouts_of(Operands(x, w, None, bias=bias, b_scales=scales, **extra_operand("b", extra)))
     global_scale, bias = (v and Strides(v.group_stride, v.col_stride) for v in (m.b_global, m.bias))
     return Args(
@@ -99,6 +99,7 @@ def _layouts(p: Projection) -> Args:
         Layout(*m.b_zeros[1:6]) if m.b_zeros else global_scale,
         bias,
         *(None if t is None else Strides(*t.stride()) for t in routing),
+        None if expert_map is None else Layout(1, len(expert_map), 0, 0, expert_map.stride(0)),
     )
 
 
@@ -135,9 +136,10 @@ def plan(p: Projection) -> Callable[..., Tensor]:
             launch_pdl=True,
         )
 
-    def run(args: Args, up: Args | None = None) -> Tensor:
+    def run(args: Args, up: Args | None = None, out: Tensor | None = None) -> Tensor:
         tokens = args.x.shape[0] // x_rows
-        out = empty_matrix(args.x, tokens * out_rows, units, args.x.dtype)
+        if out is None:
+            out = empty_matrix(args.x, tokens * out_rows, units, args.x.dtype)
         launcher(tokens)(args, up, out)
         return out
 

@@ -66,8 +66,10 @@ def _quantize_tile(x: Matrices, format: Format) -> tuple[int, int]:
 
 
 @lru_cache(_PLANS)
-def _plan_quantize(device: int, x: Matrices, format: Format, round_up: bool) -> Callable[..., None]:
-    """A function of x, and of the data, scales and global scale that it fills."""
+def _plan_quantize(
+    device: int, x: Matrices, format: Format, round_up: bool, counts: torch.dtype | None
+) -> Callable[..., None]:
+    """A function of x, its row counts, and of the data, scales and global scale that it fills."""
     rows, k = x.shape[-2:]
     tile = _quantize_tile(x, format)
     # Even a matrix with no values may have a scale to write.
@@ -97,17 +99,17 @@ def _plan_quantize(device: int, x: Matrices, format: Format, round_up: bool) -> 
     )
     long_rows = format.block_k is None and (x.column_major or k > tile[1])
     if not (format.two_level or format.block_rows is None or long_rows):
-        return lambda x, *parts: encode(x, None, *parts)
+        return lambda x, counts, *parts: encode(x, counts, None, *parts)
 
     per_row = format.block_rows == 1 and not format.two_level
     count = x.batch * (rows if per_row else 1)
     arguments = (x.layout(), tiling, per_row, format.two_level, *runs)
     find_peaks = Launcher(peak_kernel, grid, *arguments, **options)
 
-    def run(x: Tensor, *parts: Tensor | None) -> None:
+    def run(x: Tensor, counts: Tensor | None, *parts: Tensor | None) -> None:
         peaks = x.new_zeros(count, dtype=torch.int32)
-        find_peaks(x, peaks)
-        encode(x, peaks, *parts)
+        find_peaks(x, counts, peaks)
+        encode(x, counts, peaks, *parts)
 
     return run
 
@@ -119,10 +121,18 @@ def quantize(
     data: Tensor,
     scales: Tensor,
     global_scale: Tensor | None = None,
+    row_counts: Tensor | None = None,
 ) -> None:
-    """The outputs are contiguous, and start on a 16-byte boundary."""
-    x = _batched(x)
-    _plan_quantize(x.get_device(), Matrices.of(x), format, round_up)(x, data, scales, global_scale)
+    """The outputs are contiguous, and start on a 16-byte boundary.
+
+    Args:
+        row_counts: how many rows of each matrix are needed. The others are not read.
+    """
+    x, counts = _batched(x), None
+    if row_counts is not None:
+        row_counts, counts = row_counts.contiguous(), row_counts.dtype
+    launch = _plan_quantize(x.get_device(), Matrices.of(x), format, round_up, counts)
+    launch(x, row_counts, data, scales, global_scale)
 
 
 @lru_cache(_PLANS)

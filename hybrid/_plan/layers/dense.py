@@ -1,4 +1,4 @@
-"""The passes of `linear` and `mlp`."""
+"""The passes of `linear` and `mlp`. The latter's rows may come sorted by expert."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,102 +7,126 @@ import torch
 from torch import Tensor
 
 from hybrid._core.activations import ACTIVATIONS
+from hybrid._core.checks import check_offsets, check_range
+from hybrid._core.memory import empty_vector
+from hybrid._core.problem import table_size
+from hybrid._core.settings import checking_indices
+from hybrid._core.torch_internals import is_fake
 
 from .few_tokens import plan_few_tokens
-from .layer import Backward, Forward, LayerInputs, LayerOptions, Planner
+from .gradients import bias_gradient, plan_first_gradients, plan_mlp_gradients
+from .layer import Backward, Forward, LayerInputs, LayerOptions, Planner, as_inputs, compute_dtype
 from .projection import (
     DENSE,
+    Groups,
     plan_activated_projection,
-    plan_activation_gradient,
-    plan_addressable,
     plan_input,
-    plan_input_gradient,
     plan_output_gradient,
     plan_projection,
-    plan_weight_gradient,
+    shares_scales,
 )
 
 
 def plan_linear(planner: Planner, example: LayerInputs, keep: bool) -> Forward:
-    prepare, dtype = plan_input(planner, example.x, either_major=True), example.x.dtype
-    if planner.options.activation is None:
-        plain = plan_projection(planner, dtype, example.w1, planner.options.w1_format)
-        return lambda _, t: (plain(prepare(t.x), (t.w1, t.w1_scales, t.w1_global), t.b1, DENSE),)
-    project = plan_activated_projection(planner, dtype, example.w1, keep, None)
+    options, prepare = planner.options, plan_input(planner, example.x)
+    dtype, weight = compute_dtype(options, example.x), example.w1
+    if options.activation is None:
+        formats = options.x_format or options.activation_format, options.w1_format
+        plain = plan_projection(planner, options.out_dtype or dtype, weight, *formats)
+        return lambda _, t: (plain(prepare(t), t.w1_parts, t.b1, DENSE, t.out),)
+    project = plan_activated_projection(planner, dtype, weight, keep, None, options.out_dtype)
 
     def forward(_: LayerOptions, t: LayerInputs) -> Any:
-        preact, post = project(prepare(t.x), (t.w1, t.w1_scales, t.w1_global), t.b1, DENSE)
+        preact, post = project(prepare(t), t.w1_parts, t.b1, DENSE, None, t.out)
         return (post[0], preact) if keep else post[:1]
 
     return forward
 
 
+def plan_projections(
+    planner: Planner, example: LayerInputs, keep: bool, out_dtype: torch.dtype | None
+) -> Callable[..., tuple[Tensor, Any]]:
+    """An MLP's two GEMMs: ``(inputs, groups, out or None) -> out, preactivation if keep``."""
+    options, prepare = planner.options, plan_input(planner, example.x)
+    dtype, format = compute_dtype(options, example.x), options.activation_format
+    up = plan_activated_projection(planner, dtype, example.w1, keep, format)
+    # Each masked GEMM makes its own table, in a launch that can also zero rows.
+    zero_padding = ("out",) if planner.masked and example.out is None else ()
+    formats = format, options.w2_format
+    down = plan_projection(planner, out_dtype or dtype, example.w2, *formats, zero_padding)
+
+    def run(t: LayerInputs, groups: Groups, out: Tensor | None) -> tuple[Tensor, Any]:
+        preact, hidden = up(prepare(t), t.w1_parts, t.b1, groups, t.row_scale, None)
+        in_order = groups if groups.a_idx is None else Groups(groups.extents, groups.table)
+        return down(hidden, t.w2_parts, t.b2, in_order, out), preact
+
+    return run
+
+
+def live_rows(grouping: str, extents: Tensor, count: int) -> Tensor:
+    """Whether each of `count` rows, or of each expert's, lies in a group, as a column."""
+    rows = torch.arange(count, device=extents.device)[:, None]
+    if grouping == "masked_m":
+        return rows < extents[:, None, None]
+    return (rows >= extents[0]) & (rows < extents.max())
+
+
 def plan_mlp(planner: Planner, example: LayerInputs, keep: bool) -> Forward:
     if few_tokens := plan_few_tokens(planner, example, keep):
         return few_tokens
-    options, dtype = planner.options, example.x.dtype
-    prepare = plan_input(planner, example.x, either_major=True)
-    up = plan_activated_projection(planner, dtype, example.w1, keep, options.activation_format)
-    down = plan_projection(planner, dtype, example.w2, options.w2_format)
+    project = plan_projections(planner, example, keep, planner.options.out_dtype)
+    light, zeroes_x = planner.light, shares_scales(planner)
 
-    def forward(_: LayerOptions, t: LayerInputs) -> Any:
-        preact, hidden = up(prepare(t.x), (t.w1, t.w1_scales, t.w1_global), t.b1, DENSE)
-        out = down(hidden, (t.w2, t.w2_scales, t.w2_global), t.b2, DENSE)
-        return (out, preact) if keep else (out,)
+    def dense(_: LayerOptions, t: LayerInputs) -> Any:
+        return project(t, DENSE, t.out)[: 2 if keep else 1]
 
-    return forward
+    def masked(_: LayerOptions, t: LayerInputs) -> Any:
+        if checking_indices() and not is_fake(t.x):
+            check_range("masked_m", t.extents, t.x.shape[1])
+        return project(t, Groups(t.extents), t.out)[:1]
 
+    def ragged(options: LayerOptions, t: LayerInputs) -> Any:
+        rows, table = t.x.shape[0], empty_vector(t.x, table_size(len(t.w1)), torch.int32)
+        if checking_indices() and not is_fake(t.x):
+            check_offsets("cu_seqlens_m", t.extents, rows)
+        cu_seqlens = light.schedule_groups(t.extents, rows, table)
+        if zeroes_x:
+            t = t._replace(x=t.x.where(live_rows(options.grouping, cu_seqlens, rows), 0))
+        out, preact = project(t, Groups(cu_seqlens, table), t.out)
+        if t.out is None:
+            light.zero_outside(out, cu_seqlens)
+        return (out, preact, cu_seqlens, table) if keep else (out,)
 
-def _bias_gradient(grad: Tensor, bias: Tensor) -> Tensor:
-    return grad.sum(0, dtype=torch.promote_types(grad.dtype, bias.dtype)).to(bias.dtype)
-
-
-def _plan_first_gradients(
-    planner: Planner, example: LayerInputs, needs: LayerInputs
-) -> Callable[..., LayerInputs]:
-    """``(dpreact, inputs, **others) ->`` the gradients, with those of x, w1 and b1 added."""
-    dgrad, wgrad = plan_input_gradient(planner), plan_weight_gradient(planner)
-    addressable = needs.w1 and plan_addressable(example.x, either_major=True)
-
-    def run(dpreact: Tensor, t: LayerInputs, dw2: Any = None, db2: Any = None) -> LayerInputs:
-        return LayerInputs(
-            x=dgrad(dpreact, t.w1, DENSE) if needs.x else None,
-            w1=wgrad(dpreact, addressable(t.x), t.w1, DENSE) if needs.w1 else None,
-            b1=_bias_gradient(dpreact, t.b1) if needs.b1 else None,
-            w2=dw2,
-            b2=db2,
-        )
-
-    return run
+    return masked if planner.masked else ragged if planner.grouped else dense
 
 
 def plan_linear_backward(
     planner: Planner, example: LayerInputs, example_grad: Tensor, needs: LayerInputs
 ) -> Backward:
-    gradients, light = _plan_first_gradients(planner, example, needs), planner.light
-    if planner.options.activation is None:
-        addressable = plan_output_gradient(planner, example_grad, example.w1)
-        return lambda grad, t, kept: gradients(addressable(grad), t)
+    gradients, light = plan_first_gradients(planner, example, needs), planner.light
     gating = ACTIVATIONS[planner.options.activation], planner.options.gate_interleave
-    return lambda grad, t, kept: gradients(light.dactivation(grad, kept[0], *gating), t)
+    activated = planner.options.activation is not None
+    addressable: Any = activated or plan_output_gradient(planner, example_grad, example.w1)
+
+    def backward(grad: Tensor, t: LayerInputs, kept: Sequence[Tensor]) -> LayerInputs:
+        dpreact = light.dactivation(grad, kept[0], *gating) if activated else addressable(grad)
+        dx, dw1, db1 = gradients(dpreact, t, DENSE, None)
+        return as_inputs((dx, None, None, dw1, db1))
+
+    return backward
 
 
 def plan_mlp_backward(
     planner: Planner, example: LayerInputs, example_grad: Tensor, needs: LayerInputs
 ) -> Backward:
     addressable, light = plan_output_gradient(planner, example_grad, example.w2), planner.light
-    dact, wgrad = plan_activation_gradient(planner), plan_weight_gradient(planner)
-    gradients = _plan_first_gradients(planner, example, needs)
-    gating = ACTIVATIONS[planner.options.activation], planner.options.gate_interleave
+    gradients = plan_mlp_gradients(planner, example, needs)
 
     def backward(grad: Tensor, t: LayerInputs, kept: Sequence[Tensor]) -> LayerInputs:
-        grad, dpreact, hidden = addressable(grad), None, None
-        if needs.x or needs.w1 or needs.b1:
-            dpreact, hidden, _ = dact(grad, t.w2, kept[0], DENSE, None, 1.0)
-        elif needs.w2:
-            hidden = light.activation(kept[0], *gating)
-        dw2 = wgrad(grad, hidden, t.w2, DENSE) if needs.w2 else None
-        del hidden  # before the remaining gradients are allocated
-        return gradients(dpreact, t, dw2, _bias_gradient(grad, t.b2) if needs.b2 else None)
+        grad, groups = addressable(grad), Groups(*kept[1:]) if planner.grouped else DENSE
+        dx, dw1, db1, dw2, dscale = gradients(grad, t, kept[0], groups, None, t.row_scale, 1.0)
+        db2 = bias_gradient(light, grad, t.b2, groups) if needs.b2 else None
+        found = as_inputs((dx, None, None, dw1, db1, dw2, db2))
+        return found._replace(row_scale=dscale.to(t.row_scale.dtype)) if needs.row_scale else found
 
     return backward

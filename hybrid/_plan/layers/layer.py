@@ -33,13 +33,26 @@ class LayerOptions(NamedTuple):
     gate_interleave: int | None
     backend: str | None
     activation_format: str | None = None
+    sm_count: int | None = None
+    out_dtype: torch.dtype | None = None
+    grouping: str = "batch"  # what `extents` is: "cu_seqlens_m" or "masked_m"
+    expected_m: int | None = None
+    x_format: str | None = None
     w1_format: str | None = None
     w2_format: str | None = None
     sorted_rows: int | None = None  # how many choices are not skipped, if the host knows
 
 
+# A matrix as a GEMM takes it: its elements and, if it is quantized, its scales and its global
+# scale or zero points.
+Parts = tuple[Any, Any, Any]
+
+
 class LayerInputs(NamedTuple):
-    """A layer's tensors. The first PER_TOKEN have a row for each token. `linear` has only w1."""
+    """A layer's tensors. `linear` has only w1.
+
+    A call that has only the first COMMON may pass just those, so the others cost it no host time.
+    """
 
     x: Any = None
     topk_weights: Any = None
@@ -48,14 +61,36 @@ class LayerInputs(NamedTuple):
     b1: Any = None
     w2: Any = None
     b2: Any = None
-    # A quantized weight is its raw elements and these.
+
+    out: Any = None  # contiguous, but in `linear`. No operator takes one
+    row_scale: Any = None
+    extents: Any = None
+    expert_map: Any = None
+    # A quantized tensor is its raw elements and these.
+    x_scales: Any = None
+    x_global: Any = None
     w1_scales: Any = None
     w1_global: Any = None
     w2_scales: Any = None
     w2_global: Any = None
+    # For fuse_wgrad_accumulation. In a call, the parameter that the weight is, or is a view or a
+    # cast of. In a backward pass, that parameter's main_grad, viewed as the weight is.
+    w1_main: Any = None
+    w2_main: Any = None
+
+    @property
+    def w1_parts(self) -> Parts:
+        return self.w1, self.w1_scales, self.w1_global
+
+    @property
+    def w2_parts(self) -> Parts:
+        return self.w2, self.w2_scales, self.w2_global
 
 
-PER_TOKEN = 3
+COMMON = 7
+PER_TOKEN = ("x", "topk_weights", "topk_ids", "out", "row_scale", "x_scales")  # have a row for each
+_PER_TOKEN = frozenset(map(LayerInputs._fields.index, PER_TOKEN))
+_ABSENT = tuple(LayerInputs())
 # Returns the output, and then what backward needs beyond the inputs, the preactivation first.
 Forward = Callable[[LayerOptions, LayerInputs], tuple[Tensor, ...]]
 # Takes the output's gradient, the inputs and what forward kept, and returns the gradients that are
@@ -64,15 +99,40 @@ Forward = Callable[[LayerOptions, LayerInputs], tuple[Tensor, ...]]
 Backward = Callable[[Tensor, LayerInputs, Sequence[Tensor]], LayerInputs]
 
 
+def as_inputs(values: tuple[Any, ...]) -> LayerInputs:
+    """``LayerInputs(*values)``, with less host time."""
+    return tuple.__new__(LayerInputs, values + _ABSENT[len(values) :])
+
+
+def compute_dtype(options: LayerOptions, x: Tensor) -> torch.dtype:
+    """That of the activations, and by default of the output."""
+    return torch.bfloat16 if options.x_format else x.dtype
+
+
 class Planner:
-    """Makes the steps of one pass, for up to `tokens` tokens that make up to `rows` rows."""
+    """Makes the steps of one pass, for up to `tokens` tokens that make up to `rows` rows.
+
+    Attributes:
+        routed: whether the layer sorts the rows by expert, and gathers the tokens as it loads them.
+        grouped: whether each expert has its own rows, whoever sorted them.
+        masked: whether the rows are a batch, with the same room for each expert. They have no
+            bucket, and `tokens` and `rows` say nothing.
+        live_rows: how many of the rows are expected to have an expert.
+    """
 
     def __init__(self, options: LayerOptions, inputs: LayerInputs, tokens: int) -> None:
-        self.options, self.routed = options, inputs.topk_weights is not None
-        self.tokens = _capacity(tokens, self.routed)
+        self.options = options = _bucketed(options)
+        self.routed, self.masked = inputs.topk_weights is not None, options.grouping == "masked_m"
+        self.grouped = self.routed or options.grouping != "batch"
+        self.tokens = _capacity(tokens, self.grouped)
         self.rows = self.tokens * inputs.topk_weights.shape[1] if self.routed else self.tokens
         if options.sorted_rows is not None:
-            self.rows = _capacity(options.sorted_rows, self.routed)
+            self.rows = options.sorted_rows
+        self.live_rows: float = self.rows
+        self._expected_m = options.expected_m
+        if inputs.expert_map is not None and len(inputs.expert_map) > len(inputs.w1):
+            self.live_rows *= len(inputs.w1) / len(inputs.expert_map)
+            self._expected_m = -(-self.rows // len(inputs.expert_map))
         self.light_backend = light_backend(inputs.w1.device, options.backend)
         self.light = _backends.adapter(self.light_backend)
 
@@ -80,14 +140,26 @@ class Planner:
         """The launch of `_gemm`."""
         return self._gemm(*args, **options).run
 
-    def _gemm(self, op: str, axis: str, transposed: tuple[str, ...] = (), **options: Any) -> Gemm:
-        """One whose `axis` counts rows, which in an MoE layer are grouped by expert."""
+    def _gemm(
+        self,
+        op: str,
+        axis: str,
+        transposed: tuple[str, ...] = (),
+        zero_padding: tuple[str, ...] = (),
+        **options: Any,
+    ) -> Gemm:
+        """One whose `axis` counts rows, which may be grouped by expert."""
         activation, gate_interleave, backend, *_ = self.options
         if op != "gemm":
             options |= {"activation": activation, "gate_interleave": gate_interleave}
-        grouping = f"cu_seqlens_{axis}" if self.routed else "batch"
-        tokens = Tokens(axis, self.rows, self.tokens)
-        return Gemm(GemmOptions(op, grouping, backend, **options), tokens, transposed)
+        if axis == "m":
+            options["expected_m"] = self._expected_m
+        grouping, tokens = self.options.grouping, None
+        if not self.masked:
+            grouping = f"cu_seqlens_{axis}" if self.grouped else "batch"
+            tokens = Tokens(axis, self.rows, self.tokens)
+        how = GemmOptions(op, grouping, backend, self.options.sm_count, **options)
+        return Gemm(how, tokens, transposed, zero_padding)
 
     def launch(self, what: str, run: Callable[..., Tensor]) -> Callable[..., Any]:
         """A step that is a Triton launch of its own, and that `explain` calls `what`."""
@@ -112,17 +184,19 @@ class Layer(NamedTuple):
 
 
 def run_forward(
-    layer: Layer, options: LayerOptions, inputs: LayerInputs, keep: bool
+    layer: Layer, options: LayerOptions, tensors: tuple[Any, ...], keep: bool
 ) -> tuple[Tensor, ...]:
+    """`tensors` are the `LayerInputs`, or the first COMMON of them."""
+    inputs = as_inputs(tensors)
     try:
-        entry = _entry(layer.name, keep, options, inputs, inputs.x)
+        entry = _entry(layer.name, keep, options, tensors, tensors[0])
     except (AttributeError, TypeError, IndexError, RuntimeError):
         layer.check(options, inputs)  # names the argument that is no dense tensor, or has no hash
         raise
     if entry.plan is None:
         layer.check(options, inputs)
         planner = _checked_planner(layer, options, inputs, inputs.x)
-        prebuild.start(layer, options, inputs, keep)
+        prebuild.start(layer, options, inputs, keep, PER_TOKEN)
         entry.plan = layer.plan_forward(planner, inputs, keep), inputs.x.get_device()
     forward, gpu = entry.plan
     if gpu < 0 or gpu == current_gpu():
@@ -134,52 +208,66 @@ def run_forward(
 def run_backward(
     layer: Layer,
     options: LayerOptions,
-    inputs: LayerInputs,
+    tensors: tuple[Any, ...],
     grad: Tensor,
     kept: Sequence[Tensor],
-    needs: LayerInputs,
+    needs: tuple[bool, ...],
 ) -> LayerInputs:
-    # A saved-tensor hook may give the preactivation back with other strides.
-    how = (needs, *[tensor_key(t, t.shape[1]) for t in (grad, *kept[:1])])
-    entry = _entry(layer.name, how, options, inputs, grad)
+    """`needs` says which of `tensors` need a gradient."""
+    inputs, how = as_inputs(tensors), (needs, tensor_key(grad, grad.shape[1]))
+    if kept:  # a saved-tensor hook may give the preactivation back with other strides
+        how += tensor_key(kept[0], None)
+    entry = _entry(layer.name, how, options, tensors, grad)
     if entry.plan is None:
         check_memory("the gradient", grad)
         planner = _checked_planner(layer, options, inputs, grad)
-        entry.plan = layer.plan_backward(planner, inputs, grad, needs)
-    if not grad.is_cuda or grad.get_device() == current_gpu():
-        return entry.plan(grad, inputs, kept)
-    with torch.cuda.device(grad.device):
-        return entry.plan(grad, inputs, kept)
+        wanted = LayerInputs._make(map(bool, as_inputs(needs)))
+        entry.plan = layer.plan_backward(planner, inputs, grad, wanted), grad.get_device()
+    backward, gpu = entry.plan
+    if gpu < 0 or gpu == current_gpu():
+        return backward(grad, inputs, kept)
+    with torch.cuda.device(gpu):
+        return backward(grad, inputs, kept)
 
 
 @lru_cache(cache.MAX_PLANS)
-def _capacity(tokens: int, routed: bool) -> int:
+def _capacity(tokens: int, grouped: bool) -> int:
     """A dense GEMM's best tile changes with each row of tiles, and a ragged one's more slowly."""
-    if routed:
+    if grouped:
         return round_up(tokens, 3)
     return round_up(tokens, 4) if tokens <= 2048 else -(-tokens // 128) * 128
 
 
-def _entry(name: str, how: Any, options: LayerOptions, inputs: LayerInputs, first: Tensor) -> Any:
-    tokens, routed = first.shape[0], inputs.topk_weights is not None
-    if options.sorted_rows is not None:
-        options = options._replace(sorted_rows=_capacity(options.sorted_rows, routed))
+def _bucketed(options: LayerOptions) -> LayerOptions:
+    rows, expected = (n and _capacity(n, True) for n in (options.sorted_rows, options.expected_m))
+    return options._replace(sorted_rows=rows, expected_m=expected)
+
+
+def _entry(
+    name: str, how: Any, options: LayerOptions, tensors: tuple[Any, ...], first: Tensor
+) -> Any:
+    tokens, grouping = first.shape[0], options.grouping
+    if options.sorted_rows or options.expected_m:
+        options = _bucketed(options)
+    grouped = tensors[1] is not None or grouping != "batch"
     key = [
         name,
         how,
         options,
         type(options.gate_interleave),  # True and 1.0 equal 1, but are refused
+        type(options.sm_count),
         first.dtype is torch.float32 and allow_tf32(),
         tuning.active,
-        _capacity(tokens, routed),
+        first.shape if grouping == "masked_m" else _capacity(tokens, grouped),
     ]
-    for index, t in enumerate(inputs):
+    for index, t in enumerate(tensors):
         if t is not None:
             shape = t.shape
-            key += (
-                index,
-                tensor_key(t, (shape[0] - tokens, shape[-1]) if index < PER_TOKEN else shape),
-            )
+            if index < 3:  # indexing takes less host time than slicing
+                shape = shape[0] - tokens, shape[-1]
+            elif index in _PER_TOKEN:
+                shape = shape[0] - tokens, shape[1:]
+            key += index, tensor_key(t, shape)
     return cache.entry(*key)
 
 

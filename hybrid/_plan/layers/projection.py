@@ -7,28 +7,28 @@ import torch
 from torch import Tensor
 
 from hybrid._core.activations import ACTIVATIONS
+from hybrid._core.call import value_shape
 from hybrid._core.formats import FORMATS, Format
 from hybrid._core.layouts import matrix_of
-from hybrid._core.memory import empty_like, empty_matrix
-from hybrid._core.operands import Operands, plain_operands
+from hybrid._core.memory import empty_like, empty_matrix, empty_vector
+from hybrid._core.operands import Operands, extra_operand, grouped_operands, plain_operands
 from hybrid._core.problem import TMA_ALIGNMENT
 from hybrid._plan.passes import padding
 
-from .layer import Planner
-
-# A matrix as a GEMM takes it: its elements and, if it is quantized, its scales and global scale.
-Parts = tuple[Any, Any, Any]
+from .layer import LayerInputs, Parts, Planner
 
 
 class Groups(NamedTuple):
-    """How an MoE layer's rows are sorted by expert. A dense layer has none of it."""
+    """How a layer's rows are sorted by expert. A dense layer has none of it."""
 
-    cu_seqlens: Any = None
+    extents: Any = None  # cu_seqlens, which never decrease and lie within the rows, or masked_m
     table: Any = None
     a_idx: Any = None  # None once the tokens have been gathered
 
 
 DENSE = Groups()
+_NOTHING = (None, None, None)
+_WEIGHT = ("b", "b_scales", "b_zeros")  # the operands that forward reads transposed
 
 
 def plan_addressable(example: Tensor, either_major: bool) -> Callable[[Tensor], Tensor]:
@@ -51,72 +51,100 @@ def plan_output_gradient(
     """As `plan_addressable`, but rows of any width are padded here, once for both their GEMMs."""
     if padding.worth_sharing(example, planner.rows, weight.shape[-1], planner.options.backend):
         return lambda grad: padding.padded_copy(grad, planner.light.copy)
-    return plan_addressable(example, either_major=True)
+    return plan_addressable(example, either_major=not planner.grouped)
 
 
-def _empty_parts(like: Tensor, rows: int, cols: int, format: Format) -> Parts:
-    parts = [like.new_empty(shape, dtype=dtype) for shape, dtype in format.parts((rows, cols))]
+def _empty_batch(like: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
+    """`empty_matrix` for a masked layer, whose rows are those of the batch `like`."""
+    return like.new_empty((*like.shape[:-1], cols), dtype=dtype)
+
+
+def _empty_parts(like: Tensor, shape: tuple[int, ...], format: Format) -> Parts:
+    parts = [like.new_empty(size, dtype=dtype) for size, dtype in format.parts(shape)]
     return parts[0], parts[1], parts[2] if format.two_level else None
 
 
-def plan_input(planner: Planner, example: Tensor, either_major: bool) -> Callable[[Tensor], Parts]:
-    """A function that gives a layer's input as its first GEMM takes it."""
-    options, light = planner.options, planner.light
+def plan_input(planner: Planner, example: Tensor) -> Callable[[LayerInputs], Parts]:
+    """A function that gives a layer's x as its first GEMM takes it."""
+    options, light, masked = planner.options, planner.light, planner.masked
+    if options.x_format:
+        return lambda t: (t.x, t.x_scales, t.x_global)
     if options.activation_format is None:
-        addressable = plan_addressable(example, either_major and options.w1_format is None)
-        return lambda x: (addressable(x), None, None)
+        addressable = plan_addressable(example, not (planner.grouped or options.w1_format))
+        return lambda t: (addressable(t.x), None, None)
     format = FORMATS[options.activation_format]
 
-    def quantize(x: Tensor) -> Parts:
-        parts = _empty_parts(x, x.shape[0], x.shape[1], format)
-        light.quantize(x, format, True, *parts)
+    def quantize(t: LayerInputs) -> Parts:
+        parts = _empty_parts(t.x, t.x.shape, format)
+        light.quantize(t.x, format, True, *parts, row_counts=t.extents if masked else None)
         return parts
 
     return quantize
 
 
-def plan_projection(
-    planner: Planner, dtype: torch.dtype, weight: Tensor, format: str | None
-) -> Callable[..., Tensor]:
-    """``project(a, weight, bias, groups) -> out``, where a and weight are `Parts`."""
-    n, a_format = weight.shape[-2], planner.options.activation_format
-    gemm = planner.gemm(
-        "gemm", "m", ("b", "b_scales"), out_dtype=dtype, a_format=a_format, b_format=format
-    )
+def shares_scales(planner: Planner) -> bool:
+    """Whether `plan_input` lets rows share a scale. Rows with no expert must then be zeroed."""
+    format = not planner.options.x_format and planner.options.activation_format
+    return bool(format and FORMATS[format].spans_rows)
 
-    def project(a: Parts, b: Parts, bias: Tensor | None, groups: Groups) -> Tensor:
-        out = empty_matrix(a[0], a[0].shape[0], n, dtype)
-        gemm(_operands(a, b, bias, groups, out, None, None, None))
+
+def plan_projection(
+    planner: Planner,
+    dtype: torch.dtype,
+    weight: Tensor,
+    a_format: str | None,
+    b_format: str | None,
+    zero_padding: tuple[str, ...] = (),
+) -> Callable[..., Tensor]:
+    """``project(a, weight, bias, groups, out or None) -> out``, where a and weight are `Parts`."""
+    n, empty = weight.shape[-2], _empty_batch if planner.masked else empty_matrix
+    formats = {"a_format": a_format, "b_format": b_format}
+    gemm = planner.gemm("gemm", "m", _WEIGHT, zero_padding, out_dtype=dtype, **formats)
+
+    def project(a: Parts, b: Parts, bias: Any, groups: Groups, out: Tensor | None) -> Tensor:
+        if out is None:
+            out = empty(a[0], a[0].shape[0], n, dtype)
+        gemm(_operands(a, b, bias, groups, out))
         return out
 
     return project
 
 
 def plan_activated_projection(
-    planner: Planner, dtype: torch.dtype, weight: Tensor, keep: bool, quantize_to: str | None
+    planner: Planner,
+    dtype: torch.dtype,
+    weight: Tensor,
+    keep: bool,
+    quantize_to: str | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Callable[..., tuple[Tensor | None, Parts]]:
-    """As `plan_projection`, for w1. It returns the preactivation if `keep`, and the activation."""
+    """``project(a, w1, bias, groups, row_scale, out) ->`` preactivation if `keep`, activation.
+
+    The activation is `Parts`, of `out` if that is not None, and in `out_dtype` if that is given.
+    """
     options, n = planner.options, weight.shape[-2]
     width = n // 2 if ACTIVATIONS[options.activation].gated else n
+    empty, out_dtype = _empty_batch if planner.masked else empty_matrix, out_dtype or dtype
     gemm = planner.gemm(
         "gemm_act",
         "m",
-        ("b", "b_scales"),
+        _WEIGHT,
         out_dtype=dtype,
-        a_format=options.activation_format,
+        a_format=options.x_format or options.activation_format,
         b_format=options.w1_format,
         quantize_to=quantize_to,
     )
 
-    def project(a: Parts, b: Parts, bias: Tensor | None, groups: Groups) -> Any:
+    def project(a: Parts, b: Parts, bias: Any, groups: Groups, row_scale: Any, out: Any) -> Any:
         like = a[0]
         rows = (like if groups.a_idx is None else groups.a_idx).shape[0]
         preact = empty_matrix(like, rows, n, dtype) if keep else None
         if quantize_to:
-            hidden = _empty_parts(like, rows, width, FORMATS[quantize_to])
+            shape = (rows, *like.shape[1:-1], width)
+            hidden = _empty_parts(like, shape, FORMATS[quantize_to])
         else:
-            hidden = empty_matrix(like, rows, width, dtype), None, None
-        gemm(_operands(a, b, bias, groups, preact, *hidden))
+            hidden = empty(like, rows, width, out_dtype) if out is None else out, None, None
+        gemm(_operands(a, b, bias, groups, preact, hidden, row_scale=row_scale))
         return preact, hidden
 
     return project
@@ -128,84 +156,86 @@ def _operands(
     bias: Any,
     groups: Groups,
     out: Any,
-    postact: Any,
-    out_scales: Any,
-    out_global: Any,
+    postact: Parts = _NOTHING,
+    c: Any = None,
+    row_scale: Any = None,
+    drow_scale: Any = None,
+    alpha: Any = 1.0,
 ) -> Operands:
-    if b[1] is bias is postact is None and groups is DENSE:
-        return plain_operands(a[0], b[0], out)
-    if b[1] is None and groups is DENSE:  # fewer keywords take less host time
-        return Operands(a[0], b[0], out, postact, bias=bias)
+    """Operands by position take less host time than by keyword."""
+    if b[1] is bias is postact[0] is c is None and groups is DENSE:
+        return plain_operands(a[0], b[0], out)  # a dense layer has no alpha
+    leading = a[0], b[0], out, postact[0], c, bias, row_scale, drow_scale, alpha
+    extents, table, a_idx = groups
+    if b[1] is None:
+        return grouped_operands(leading, extents, a_idx, table)
     return Operands(
-        a[0],
-        b[0],
-        out,
-        postact,
-        bias=bias,
-        extents=groups.cu_seqlens,
-        table=groups.table,
-        a_idx=groups.a_idx,
+        *leading,
+        extents=extents,
+        table=table,
+        a_idx=a_idx,
         a_scales=a[1],
         a_global=a[2],
         b_scales=b[1],
-        b_global=b[2],
-        out_scales=out_scales,
-        out_global=out_global,
+        out_scales=postact[1],
+        out_global=postact[2],
+        **extra_operand("b", b[2]),
     )
 
 
-def plan_input_gradient(planner: Planner) -> Callable[..., Tensor]:
-    """``(grad, weight, groups) -> grad @ weight``"""
-    gemm = planner.gemm("gemm", "m")
+def _plan_through_weight(planner: Planner, op: str, weight: Tensor, format: str | None) -> Any:
+    """The GEMM that multiplies a gradient by `weight`, and the width of that product."""
+    gemm = planner.gemm(op, "m", b_format=format, b_blocks_along_n=format is not None)
+    return gemm, value_shape(weight, format, -1)[-1]
 
-    def run(grad: Tensor, weight: Tensor, groups: Groups) -> Tensor:
-        out = empty_matrix(grad, grad.shape[0], weight.shape[-1], grad.dtype)
-        gemm(Operands(grad, weight, out, extents=groups.cu_seqlens, table=groups.table))
+
+def plan_input_gradient(planner: Planner, w1: Tensor) -> Callable[..., Tensor]:
+    """``(grad, w1, groups) -> grad @ w1``, where w1 is `Parts`. Nothing is gathered."""
+    gemm, width = _plan_through_weight(planner, "gemm", w1, planner.options.w1_format)
+
+    def run(grad: Tensor, weight: Parts, groups: Groups) -> Tensor:
+        out = empty_matrix(grad, grad.shape[0], width, grad.dtype)
+        gemm(_operands((grad, None, None), weight, None, groups, out))
         return out
 
     return run
 
 
-def plan_weight_gradient(planner: Planner, transposed: bool = False) -> Callable[..., Tensor]:
-    """``(a, b, weight, groups, alpha) -> alpha * a.T @ b``, or its transpose, laid out as `weight`.
+def plan_weight_gradient(planner: Planner, gathers_x: bool = False) -> Callable[..., Any]:
+    """``(grad, x, weight, main, groups, alpha) -> alpha * grad.T @ x``, laid out as `weight`.
 
-    Only a can be gathered.
+    If `main` is not None, the product is added to it and None is returned. `groups` gather the
+    gradient, or else x.
     """
-    gemm = planner.gemm("gemm", "k", ("a", "out") if transposed else ("a",))
-
-    def run(a: Tensor, b: Tensor, weight: Tensor, groups: Groups, alpha: Any = 1.0) -> Tensor:
-        if planner.rows == 0:  # even under a backend that declines K = 0
-            return torch.zeros_like(weight)
-        out, (extents, table, a_idx) = empty_like(weight), groups
-        gemm(Operands(a, b, out, alpha=alpha, extents=extents, table=table, a_idx=a_idx))
-        return out
-
-    return run
-
-
-def plan_activation_gradient(planner: Planner) -> Callable[..., tuple[Tensor, Tensor, Any]]:
-    """``(grad, w2, preact, groups, row_scale, alpha) ->`` what `gemm_dact` returns."""
-    gemm = planner.gemm("gemm_dact", "m")
+    gemm = planner.gemm("gemm", "k", ("a", "out", "c") if gathers_x else ("a",))
 
     def run(
-        grad: Tensor, w2: Tensor, preact: Tensor, groups: Groups, scale: Any, alpha: Any
+        grad: Tensor, x: Tensor, weight: Tensor, main: Any, groups: Groups, alpha: Any = 1.0
+    ) -> Tensor | None:
+        if planner.rows == 0:  # even under a backend that declines K = 0
+            return torch.zeros_like(weight) if main is None else None
+        a, b = (x, grad) if gathers_x else (grad, x)  # only a can be gathered
+        out = empty_like(weight) if main is None else main
+        gemm(_operands((a, None, None), (b, None, None), None, groups, out, c=main, alpha=alpha))
+        return out if main is None else None
+
+    return run
+
+
+def plan_activation_gradient(
+    planner: Planner, w2: Tensor
+) -> Callable[..., tuple[Tensor, Tensor, Any]]:
+    """``(grad, w2, preact, groups, row_scale, alpha) ->`` as `gemm_dact`, where w2 is `Parts`."""
+    gemm, width = _plan_through_weight(planner, "gemm_dact", w2, planner.options.w2_format)
+
+    def run(
+        grad: Tensor, weight: Parts, preact: Tensor, groups: Groups, scale: Any, alpha: Any
     ) -> tuple[Tensor, Tensor, Any]:
-        (rows, n), (extents, table, a_idx) = preact.shape, groups
-        dpreact = empty_matrix(grad, rows, n, grad.dtype)
-        hidden = empty_matrix(grad, rows, w2.shape[-1], grad.dtype)
-        dscale = None if scale is None else empty_like(scale)
-        gemm(
-            Operands(
-                *(grad, w2, dpreact, hidden),
-                c=preact,
-                row_scale=scale,
-                drow_scale=dscale,
-                alpha=alpha,
-                extents=extents,
-                table=table,
-                a_idx=a_idx,
-            )
-        )
+        (rows, n), dtype = preact.shape, grad.dtype
+        dpreact, hidden = empty_matrix(grad, rows, n, dtype), empty_matrix(grad, rows, width, dtype)
+        dscale = None if scale is None else empty_vector(grad, rows, torch.float32)
+        epilogue = dpreact, (hidden, None, None), preact, scale, dscale, alpha
+        gemm(_operands((grad, None, None), weight, None, groups, *epilogue))
         return dpreact, hidden, dscale
 
     return run

@@ -32,6 +32,8 @@ def find(request: Request, problem: Problem) -> Plan:
             return padding.plan(problem, temporaries, gemm, cute)
     if not (problem.b_format or problem.quantize_to):
         return direct(request, problem)
+    if problem.b_blocks_along_n:
+        return dequantize_first.both(request, problem, {})
     declined = {} if problem.symmetric else _declined_by(cute, request, problem)
     if cute and not declined and not problem.symmetric:
         return direct(request, problem)

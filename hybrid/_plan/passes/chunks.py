@@ -11,7 +11,7 @@ from hybrid._core.problem import Epilogue, Grouping, Problem
 SCRATCH_BYTES = 256 << 20  # of b's values at once, unless one matrix is larger and cannot be cut
 _COLUMN_STEP = 256  # a multiple of every block of scales and of gates, and of 16 bytes
 
-# Elements, scales and any zero points, with K last.
+# Elements, scales and any zero points, as (groups, N, K).
 Parts = tuple[Tensor, Tensor, Tensor | None]
 Views = tuple[Tensor, Tensor, Tensor, Tensor | None]  # where to write b's values, and their `Parts`
 
@@ -80,10 +80,12 @@ class _Columns(Chunk):
         return x._replace(**parts)
 
     def weights(self, out: Tensor, b: Parts, block: int | None) -> list[Views]:
-        spans, views = self._spans(b[0].shape[1]), []
+        per_byte = max(self.total // b[0].shape[1], 1)  # elements may be packed along N
+        spans, views = self._spans(b[0].shape[1] * per_byte), []
         for target, span in zip(out.chunk(len(spans), 1), spans, strict=True):
             blocks = slice(span.start // block, -(-span.stop // block)) if block else slice(None)
-            views.append((target, *_sliced(b, (slice(None), span), (slice(None), blocks))))
+            elements = slice(span.start // per_byte, span.stop // per_byte)
+            views.append((target, *_sliced(b, (slice(None), elements), (slice(None), blocks))))
         return views
 
 
@@ -104,7 +106,8 @@ def _columns_are_independent(problem: Problem) -> bool:
     return not (problem.has_halves and apart)
 
 
-def _some_groups(problem: Problem, first: int, count: int) -> Chunk:
+def _some_groups(problem: Problem, first: int, step: int) -> Chunk:
+    count = min(step, problem.groups - first)
     part = replace(problem, groups=count).with_layouts(group_order=None, table=None)
     if extents := problem.layouts.extents:
         part = part.with_layouts(
@@ -115,22 +118,24 @@ def _some_groups(problem: Problem, first: int, count: int) -> Chunk:
     return _Groups(part, slice(first, first + count))
 
 
-def _some_columns(problem: Problem, first: int, count: int) -> Chunk:
+def _some_columns(problem: Problem, first: int, step: int) -> Chunk:
     total = _units(problem)
+    count = min(step, total - first)
     narrowed = {
         name: matrix._replace(cols=matrix.cols // total * count)
         for name in ("b", "out", "c", "postact", "bias")
         if (matrix := getattr(problem.layouts, name))
     }
+    if problem.layouts.b.col_stride == 1:  # so that the scratch is as narrow as the chunks
+        narrowed["b"] = narrowed["b"]._replace(row_stride=step)
     part = replace(problem, n=problem.n // total * count).with_layouts(**narrowed)
     return _Columns(part, first, count, total)
 
 
 def split(problem: Problem) -> list[Chunk]:
-    """Chunks whose part of b, which has K contiguous, fits SCRATCH_BYTES. The first is largest."""
-    matrix_bytes = max(
-        problem.n * problem.layouts.b.col_stride * problem.layouts.b.dtype.itemsize, 1
-    )
+    """Chunks whose part of b fits SCRATCH_BYTES. The first is largest."""
+    b = problem.layouts.b
+    matrix_bytes = max(problem.n * b.pitch(False), problem.k * b.pitch(True), 1)
     if problem.layouts.b.group_stride:
         cut, total, step = _some_groups, problem.groups, max(SCRATCH_BYTES // matrix_bytes, 1)
     elif _columns_are_independent(problem):
@@ -140,4 +145,4 @@ def split(problem: Problem) -> list[Chunk]:
         return [Chunk(problem)]
     if step >= total or (cut is _some_columns and matrix_bytes <= SCRATCH_BYTES):
         return [Chunk(problem)]
-    return [cut(problem, first, min(step, total - first)) for first in range(0, total, step)]
+    return [cut(problem, first, step) for first in range(0, total, step)]

@@ -68,10 +68,13 @@ def dequantized(problem: Problem) -> Problem:
     """`problem` on both operands' values."""
     problem = with_plain_a(problem)
     x = problem.layouts
-    whole = x.b.transposed._replace(rows=problem.n)  # a pair's values lie side by side
     per_block = x.b_zeros if x.b_zeros and x.b_zeros.group_stride else x.b_scales
-    b = _scratch(problem, whole, per_block, problem.b_format, x.a.dtype).transposed
-    return replace(problem, b_format=None).with_layouts(b=b, **_DEQUANTIZED)
+    if problem.b_blocks_along_n:
+        b = _scratch(problem, x.b, per_block, problem.b_format, x.a.dtype)
+    else:
+        whole = x.b.transposed._replace(rows=problem.n)  # a pair's values lie side by side
+        b = _scratch(problem, whole, per_block, problem.b_format, x.a.dtype).transposed
+    return replace(problem, b_format=None, b_blocks_along_n=False).with_layouts(b=b, **_DEQUANTIZED)
 
 
 def _with_values_of_a(problem: Problem, values: Matrix, x: Operands) -> Operands:
@@ -96,18 +99,24 @@ def _plan_only_a(request: Request, gemm: Decision, problem: Problem) -> FixedLau
     return lambda x: multiply(_with_values_of_a(problem, plain.layouts.a, x), plain.sizes)
 
 
+def _light(gemm: Decision) -> str:
+    return "torch" if gemm.backend == "torch" else "triton"
+
+
 def _plan_both(request: Request, gemm: Decision, problem: Problem) -> FixedLaunch:
     from hybrid._backends.triton.schedule import plan_schedule
 
     format, plain = problem.b_format, dequantized(problem)
     assert format
-    backend, light = _backends.adapter(gemm.backend), _backends.adapter("triton")
+    backend, along_n = _backends.adapter(gemm.backend), problem.b_blocks_along_n
+    light, block = _backends.adapter(_light(gemm)), format.block_k if along_n else format.block_rows
     plan_chunk = cache(lambda part: backend.plan(part, request.device, gemm.config))
     pieces = [(chunk, plan_chunk(chunk.problem)) for chunk in chunks.split(plain)]
     largest = pieces[0][0].problem
     matrices = problem.groups if plain.layouts.b.group_stride else 1
     keywords = {Grouping.MASKED: "group_sizes", Grouping.VARLEN_M: "group_offsets"}
     skip_empty = keywords.get(plain.grouping) if matrices == plain.groups else None
+    skip_empty = None if gemm.backend == "torch" else skip_empty
     # Chunks of groups that share their outputs cannot each zero all rows but their own.
     shared = plain.grouping is Grouping.VARLEN_M and largest.groups < plain.groups
     zero_outside = None
@@ -133,8 +142,9 @@ def _plan_both(request: Request, gemm: Decision, problem: Problem) -> FixedLaunc
             needed = {skip_empty: part.extents} if skip_empty else {}
             values = scratch[: chunk.problem.groups, : chunk.problem.n]
             for target, source in zip(values.chunk(len(sources), 1), sources, strict=True):
-                for views in chunk.weights(target, source, format.block_rows):
-                    light.dequantize(*views, format, **needed)
+                for views in chunk.weights(target, source, block):
+                    blocks_last = [v.mT if along_n and v is not None else v for v in views]
+                    light.dequantize(*blocks_last, format, **needed)
             row_sums = torch.empty_like(x.drow_scale) if sums_rows else part.drow_scale
             multiply(part._replace(b=values, drow_scale=row_sums), chunk.problem.sizes)
             if sums_rows:
@@ -170,5 +180,5 @@ def both(request: Request, problem: Problem, declined: dict[str, str]) -> Plan:
     what = f"dequantize b from {problem.b_format.name} to {dtype}"
     if count > 1:
         what += f", in {count} chunks that each have a GEMM"
-    steps = (*_steps_for_a(problem, {}), Decision(what, "triton", None, declined), gemm)
+    steps = (*_steps_for_a(problem, {}), Decision(what, _light(gemm), None, declined), gemm)
     return Plan(steps, partial(_launch, problem, partial(_plan_both, request, gemm)))

@@ -22,7 +22,7 @@ def unfused(problem: Problem) -> Problem:
     rows, cols = packed.rows, packed.cols * format.element.per_byte
     shared = problem.groups == 1 or problem.grouping is Grouping.VARLEN_M
     values = Matrix(problem.result_dtype, rows, cols, 0 if shared else rows * cols, cols, 1)
-    if format.spans_rows and problem.grouping.ragged_rows:
+    if format.spans_rows and problem.grouping is Grouping.VARLEN_M:
         # Padding must not reach a scale. The launch that zeroes it writes a table of its own.
         problem = replace(problem, zero_padding=(*problem.zero_padding, name))
         problem = problem.with_layouts(table=None)
@@ -59,6 +59,12 @@ def plan(problem: Problem, gemm: Plan, declined: dict[str, str]) -> Plan:
     assert format
     last = light_step(f"quantize to {format.name}", gemm, declined)
 
+    # Unless they are to be zero, the rows past the groups are skipped, where they are many.
+    skips = name not in problem.zero_padding and (
+        problem.grouping is Grouping.MASKED
+        or (problem.grouping is Grouping.VARLEN_M and problem.likely.m < problem.m)
+    )
+
     def build() -> Launch:
         multiply, quantize = gemm.build(), _backends.adapter(last.backend).quantize
 
@@ -67,7 +73,11 @@ def plan(problem: Problem, gemm: Plan, declined: dict[str, str]) -> Plan:
             shape = (*data.shape[:-1], data.shape[-1] * format.element.per_byte)
             values = data.new_empty(shape, dtype=problem.result_dtype)
             multiply(operands._replace(signals=None, **{name: values}), sizes)
-            quantize(values, format, True, data, operands.out_scales, operands.out_global)
+            parts = data, operands.out_scales, operands.out_global
+            counts = operands.extents if skips else None
+            if counts is not None and problem.grouping is Grouping.VARLEN_M:
+                counts = counts[-1:]
+            quantize(values, format, True, *parts, counts)
             signal_all(problem, operands)
 
         return launch

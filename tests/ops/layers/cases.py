@@ -17,8 +17,10 @@ def linear(x, weight, bias=None, *, activation=None, gate_interleave=None):
     return reference.activation(F.linear(x, weight, bias), activation, gate_interleave)
 
 
-def mlp(x, w1, w2, *, activation="swiglu", b1=None, b2=None, gate_interleave=None):
+def mlp(x, w1, w2, *, activation="swiglu", b1=None, b2=None, gate_interleave=None, row_scale=None):
     hidden = linear(x, w1, b1, activation=activation, gate_interleave=gate_interleave)
+    if row_scale is not None:
+        hidden = (hidden * row_scale[..., None]).to(x.dtype)
     return linear(hidden, w2, b2)
 
 
@@ -71,7 +73,10 @@ def assert_results_accurate(got, exact, own):
     for name, value in got.items():
         assert value.dtype == own[name].dtype, name
         triple = (value, exact[name], own[name])
-        if name == "topk_weights":  # a few sums that cancel in each row, so judged as one row
+        if name in (
+            "topk_weights",
+            "row_scale",
+        ):  # a few sums that cancel in each row, so judged as one row
             triple = (t.flatten() for t in triple)
         reference.assert_accurate(*triple, name, depth=HIDDEN)
 

@@ -129,14 +129,15 @@ def test_opcheck():
         torch.library.opcheck(op, args)
 
 
-def test_compiled_backward_raises():
-    w = weights("mxfp8", 8, 32)
-    x = torch.randn(4, 32, dtype=HALF, device=DEVICE, requires_grad=True)
+def test_compiled_backward_raises_for_a_weight_that_requires_a_gradient():
+    x, w = (torch.randn(n, 32, dtype=HALF, device=DEVICE, requires_grad=True) for n in (4, 8))
     function = torch.compile(
-        lambda x: ops.linear(x, w, backend="torch"), fullgraph=True, backend="aot_eager"
+        lambda x, w: ops.linear(x, ops.quantize(w, "mxfp8"), backend="torch"),
+        fullgraph=True,
+        backend="aot_eager",
     )
-    with pytest.raises(NotImplementedError, match="quantized weights has no backward"):
-        function(x).sum().backward()
+    with pytest.raises(NotImplementedError, match="has no backward"):
+        function(x, w).sum().backward()
 
 
 @pytest.mark.gpu

@@ -28,6 +28,7 @@ CASES = {
     "fp8": partial(moe, "fp8_128x128", "fp8_1x128"),
     "fp8_row": partial(moe, "fp8_row", "fp8_row"),
     "mxfp4": partial(moe, "mxfp4"),
+    "int4": partial(moe, "int4"),
     "other counts": partial(moe, None, tokens=3, experts=5),
 }
 

@@ -21,7 +21,15 @@ def q(name, *shape):
     return QuantizedTensor(data, scales, name, fp32() if format.two_level else None)
 
 
+def int4(rows, group, dtype):
+    parts = ((N // 2, torch.uint8), (N // group, dtype), (N // group, torch.uint8))
+    data, scales, zeros = (x(7 * N, width, dtype=kind) for width, kind in parts)
+    ops.gemm(x(rows, N, dtype=dtype), QuantizedTensor(data, scales, "int4", zero_points=zeros).T)
+
+
 CASES = {
+    "int4": lambda: int4(16, 128, torch.float16),
+    "int4_more_rows": lambda: int4(128, 32, torch.bfloat16),
     "few_rows": lambda: ops.gemm(x(16, N), q("mxfp4", 7 * N, N).T),
     "more_rows": lambda: ops.gemm(x(128, N), q("mxfp4", 7 * N, N).T),
     "gpt_oss": lambda: ops.gemm_act(
@@ -36,9 +44,9 @@ CASES = {
     ),
 }  # fmt: skip
 TARGETS = {
-    "sm_80": ("few_rows", "fp8", "groups_of_k"),
+    "sm_80": ("int4", "few_rows", "fp8", "groups_of_k"),
     "sm_89": ("fp8", "mxfp8"),
-    "sm_90": ("few_rows", "more_rows", "gpt_oss", "fp8"),
+    "sm_90": ("int4_more_rows", "few_rows", "more_rows", "gpt_oss", "fp8"),
     "sm_100": ("mxfp8", "nvfp4"),
     "sm_120": ("mxfp8", "nvfp4"),
     "gfx942": ("few_rows", "fp8"),

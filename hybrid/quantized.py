@@ -339,6 +339,11 @@ def raw_parts(name: str, q: QuantizedTensor, k_dim: int) -> tuple[Tensor, Tensor
     return q._data.mT, scales.mT, extra if q._zero_points is None else q._zero_points.mT
 
 
+def has_e8m0_blocks(q: QuantizedTensor) -> bool:
+    """Whether its type of scale proves that blocks of 128 are scaled by powers of two."""
+    return q._format in ("fp8_1x128", "fp8_128x128") and q._scales.element_size() == 1
+
+
 def _kernel_scales(q: QuantizedTensor) -> tuple[Tensor, Tensor | None]:
     """The scales and the third part. Narrower ones are widened at each call, so never go stale."""
     scales, outer = q._scales, q._global_scale

@@ -23,7 +23,7 @@ from .deferred_store import DeferredStore
 from .fragment import Packed, Values
 from .gates import Gates
 from .maths import MATHS
-from .packed import Pair, Paired, halves, on_each, unpaired
+from .packed import Pair, Paired, halves, unpaired
 from .part import EpilogueWarps, TilePart, in_preact, product_spans
 from .pipeline import epilogue_copies
 from .quantize import quantize
@@ -34,7 +34,7 @@ ReadAccumulator = Callable[[int, int, int], Values]
 ByRow = dict[int, Any]
 
 
-_where = on_each(MATHS["where"])
+_where = MATHS["where"]
 
 
 def _scaled(value: Any, scale: Any) -> Any:
@@ -61,8 +61,7 @@ class Epilogue:
         # Alternating gates and ups would have to be moved to make pairs.
         self._packed = self._variant.sm100 and self._variant.gate_interleave != 1
         self._cells = self._gates.cells[:: 2 if self._packed else 1]
-        maths = {name: on_each(f) for name, f in MATHS.items()} if self._packed else MATHS
-        self._activation = self._variant.activation.bound(maths)
+        self._activation = self._variant.activation.bound(MATHS)
         self._backward = self._variant.epilogue == "dact"
         self._rows = sorted({row for row, _ in self._gates.cells})
         self._cols = range(0, self._variant.tile_cols, buffers.cols)

@@ -1,4 +1,4 @@
-"""The maths names that activations are written against, on Float32 scalars."""
+"""The maths names that activations are written against, on Float32 scalars or `Pair`s."""
 
 from functools import partial
 from typing import Any
@@ -7,10 +7,12 @@ from cutlass import Float32, cute
 
 from ..dsl import ptx
 from ..dsl.control_flow import where
+from .packed import on_each
 
 _LOG2_E = 1.4426950408889634
 
 
+@on_each
 def _instruction(name: str, *inputs: Any) -> Any:
     text = f"{name} {', '.join(f'${i}' for i in range(1 + len(inputs)))};"
     return ptx.asm(text, *map(Float32, inputs), results=[Float32], pure=True)[0]
@@ -25,7 +27,7 @@ def _exp(x: Any) -> Any:
 
 def _sigmoid(x: Any) -> Any:
     # tanh.approx would be one instruction, but it loses all relative accuracy in the left tail.
-    return cute.arch.rcp_approx(1.0 + _exp2(x * -_LOG2_E))
+    return on_each(cute.arch.rcp_approx)(1.0 + _exp2(x * -_LOG2_E))
 
 
 def _cosigmoid(x: Any) -> Any:
@@ -33,6 +35,7 @@ def _cosigmoid(x: Any) -> Any:
     return 1.0 - _sigmoid(x)
 
 
+@on_each
 def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
     return where(condition, if_true, if_false, Float32)
 
@@ -41,11 +44,11 @@ MATHS = {
     "exp": _exp,
     "sigmoid": _sigmoid,
     "cosigmoid": _cosigmoid,
-    "erf": cute.math.erf,
+    "erf": on_each(cute.math.erf),
     "absolute": partial(_instruction, "abs.f32"),
     "divide": partial(_instruction, "div.full.f32"),
     "floor": partial(_instruction, "cvt.rmi.f32.f32"),
-    "log": cute.math.log,  # lg2.approx has no relative accuracy near 1
+    "log": on_each(cute.math.log),  # lg2.approx has no relative accuracy near 1
     "sqrt": partial(_instruction, "sqrt.approx.ftz.f32"),
     "where": _where,
 }

@@ -190,6 +190,17 @@ def _quantized(a_format: str, b_format: str, s: Sizes, masked: bool = False) -> 
     )
 
 
+def _quantized_weight_gradient(format: str, s: Sizes) -> Trial:
+    tokens, boundaries = -(-s.m // 128) * 128, _boundaries(s)
+    a, b = (ops.quantize(_randn(s.whole_n, tokens), format) for _ in range(2))
+
+    def expect(dtype: torch.dtype) -> list[Tensor]:
+        x, y = (q.dequantize(torch.float32)[:, : s.m].to(dtype).split(s.lengths, 1) for q in (a, b))
+        return [torch.stack([rows @ columns.T for rows, columns in zip(x, y, strict=True)])]
+
+    return Trial(lambda **how: [ops.gemm(a, b.T, cu_seqlens_k=boundaries, **how)], expect)
+
+
 def _quantized_output(format: str, s: Sizes) -> Trial:
     x = _Rows(s, False, 2 * s.whole_n)
 
@@ -247,6 +258,8 @@ QUANTIZED: dict[str, Callable[[Sizes], Trial]] = {
     "mxfp4": partial(_quantized, "mxfp4", "mxfp4"),
     "nvfp4": partial(_quantized, "nvfp4", "nvfp4"),
     "masked_nvfp4": partial(_quantized, "nvfp4", "nvfp4", masked=True),
+    "fp8_wgrad": partial(_quantized_weight_gradient, "fp8_1x128"),
+    "mxfp8_wgrad": partial(_quantized_weight_gradient, "mxfp8"),
     "to_fp8_1x128": partial(_quantized_output, "fp8_1x128"),
     "to_mxfp8": partial(_quantized_output, "mxfp8"),
 }

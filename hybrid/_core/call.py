@@ -33,6 +33,7 @@ class GemmOptions(NamedTuple):
     expected_m: int | None = None
     b_blocks_along_n: bool = False
     batch_invariant: bool = False
+    e8m0_scales: bool = False
 
     @property
     def quantized_result(self) -> str:

@@ -62,6 +62,7 @@ def make_problem(options: GemmOptions, operands: Operands, device: Device) -> Pr
         swizzled_scales=swizzled,
         expected_m=options.expected_m,
         b_blocks_along_n=options.b_blocks_along_n,
+        e8m0_scales=options.e8m0_scales,
         batch_invariant=options.batch_invariant,
     )
 

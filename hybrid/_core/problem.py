@@ -106,6 +106,7 @@ class Problem:
         batch_invariant: no choice that changes the bits of a row may depend on M.
         b_blocks_along_n: not along K, as in a gradient through a quantized weight. No backend
             takes that, so b is dequantized first.
+        e8m0_scales: a and b have blocks of 128 whose scales were stored as powers of two.
         zero_padding: the results whose rows outside every group the backend must zero.
         quantize_to: the format of `quantized_result`. amax is taken before quantization.
         result_dtype: that of a result before it is quantized.
@@ -133,6 +134,7 @@ class Problem:
     swizzled_scales: bool = False
     expected_m: int | None = None
     b_blocks_along_n: bool = False
+    e8m0_scales: bool = False
     batch_invariant: bool = False
 
     @property

@@ -26,7 +26,7 @@ def family_of(problem: Problem) -> str:
         return f"{gathered}products under {problem.grouping.value}"
     if problem.symmetric:
         return "symmetric products"
-    if problem.m <= _FEW_ROWS:
+    if problem.m <= _FEW_ROWS and not problem.batch_invariant:
         return "products of few rows"
     if problem.epilogue.value != "linear":
         return f"dense gemm_{problem.epilogue.value} products"

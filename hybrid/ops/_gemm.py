@@ -18,7 +18,7 @@ from hybrid._core.settings import forced_backend, is_batch_invariant
 from hybrid._plan.call import plain_product
 from hybrid.activation import Activation, activation_name
 from hybrid.config import GemmConfig
-from hybrid.quantized import QuantizedTensor, assemble, history_of, raw_parts
+from hybrid.quantized import QuantizedTensor, assemble, has_e8m0_blocks, history_of, raw_parts
 
 
 def gemm(
@@ -278,6 +278,8 @@ def _run(options: GemmOptions, a: Any, b: Any, alpha: Any, beta: Any, **operands
                 f"b has type {type(b).__name__}; expected a QuantizedTensor, since a is one"
             )
         parts = raw_parts("a", a, k_dim=-1)
+        if has_e8m0_blocks(a) and has_e8m0_blocks(b):
+            options = options._replace(e8m0_scales=True)
         if a.format == "int4":  # which kernels take only as b
             a = a.dequantize()
         else:

@@ -129,4 +129,7 @@ def test_one_fixed_argument_serves_any_row_count(tmp_path):
         arguments = *[1 << 40] * 4, 1.0, 1.0, m, k, 0, fixed, 0
         _, maps, ctas = dry_launch(kernel.host, kernel.ptx, folder, *arguments)
         assert ctas == 2 * clusters
-        assert struct.unpack_from("3q", maps[0]) == (k, m, groups)
+        assert struct.unpack_from("3q", maps[0], 16) == (k, m, groups)
+        # Bit 85 stays only where 128 KiB lie behind the base, which a ragged store's is not.
+        second_words = [struct.unpack_from("q", each, 8)[0] for each in maps[:3]]
+        assert second_words == [-1 if m == 10**6 else ~(1 << 21), -1, ~(1 << 21)]

@@ -8,6 +8,7 @@ kernel that cannot do that itself, or only more slowly.
 from dataclasses import replace
 
 from hybrid._core.problem import Grouping, Problem
+from hybrid._plan.dispatch import slower
 from hybrid.config import GemmConfig
 
 from . import blackwell_layouts, dequantize_first, padding, quantize_after
@@ -25,7 +26,7 @@ def find(request: Request, problem: Problem) -> Plan:
     """The best plan. Needs no GPU, and compiles nothing."""
     if problem.groups == 0 or (problem.m * problem.n == 0 and not problem.layouts.signals):
         return empty(request, problem)
-    cute = usable_cute_backend(request)
+    cute = None if slower(problem, request.device, request.forced) else usable_cute_backend(request)
     if cute and (temporaries := padding.temporaries(problem)):
         gemm = find(request, problem.with_layouts(**temporaries))
         if any(step.backend == cute for step in gemm.steps):

@@ -6,6 +6,7 @@ import torch
 
 from hybrid import QuantizedTensor, ops
 from hybrid._core.formats import FORMATS
+from tests.helpers import DEVICE
 
 from .families import H, I, fp32, ints, x
 
@@ -15,6 +16,13 @@ def q(name, *shape):
     data = torch.empty(*batch, rows, k // format.element.per_byte, dtype=format.element.raw)
     scales = torch.empty(*batch, *format.scale_shape(rows, k), dtype=format.scale.raw)
     return QuantizedTensor(data, scales, name, fp32(()) if format.two_level else None)
+
+
+def with_e8m0_scales(format, *shape):
+    values = torch.randn(shape) * 2.0 ** torch.randint(-2, 3, (*shape[:-1], 1))
+    values[..., 128:256] *= 8
+    q = ops.quantize(values.to(DEVICE), format, scale_rounding="power_of_two", backend="torch")
+    return QuantizedTensor(q.data, q.scales.to(torch.float8_e8m0fnu), format)
 
 
 def flashinfer_call(a, b, masked_m, c_dtype, tile, cluster):

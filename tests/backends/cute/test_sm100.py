@@ -24,7 +24,7 @@ from tests.helpers import (
 )
 from tests.ops.quantized_gemm import cases
 
-from .sm100_families import flashinfer_call
+from .sm100_families import flashinfer_call, with_e8m0_scales
 
 pytestmark = pytest.mark.gpu
 
@@ -186,3 +186,10 @@ def test_cluster_launch_control(config):
         for dynamic in (False, True)
     )
     assert_same_bits(dynamic, static)
+
+
+@pytest.mark.parametrize("k", [640, 592])
+def test_e8m0_scales_of_128_blocks_take_the_block_scaled_mma(k):
+    """Promotion has no tile this wide."""
+    a, b = (with_e8m0_scales(*x, k) for x in [("fp8_1x128", 2, M), ("fp8_128x128", 2, 328)])
+    cases.check(ops.gemm, a, b.mT, config=tile(256, 256), **FEW_SMS)

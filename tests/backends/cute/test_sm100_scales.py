@@ -6,6 +6,7 @@ import torch
 import hybrid
 from hybrid import ops
 from hybrid._backends.cute.sm100.formats import lowered, with_lowering
+from hybrid._backends.cute.sm100.power_of_two import as_mxfp8, with_repeating
 from hybrid._backends.global_scales import folded, with_folding
 from hybrid._core.architectures import ARCHITECTURES
 from hybrid._core.operands import Operands
@@ -13,7 +14,7 @@ from tests.helpers import cumulative, factors, indices
 from tests.ops.quantized_gemm import cases
 from tests.spies import forget_plans, pretend_to_be_on
 
-from .sm100_families import flashinfer_call
+from .sm100_families import flashinfer_call, with_e8m0_scales
 
 
 def lower(op, a, w, *args, alpha, **kwargs):
@@ -94,3 +95,20 @@ def test_flashinfer_tensors_and_hints_reach_the_kernel_as_they_are(format, monke
     assert problem.layouts.b_scales.col_stride == given[3].stride(1)
     shape = (variant.mma_ctas, variant.tile_n, variant.cluster_m, variant.cluster_n)
     assert shape == (2, 256, 4, 4)
+
+
+def test_e8m0_scales_of_128_blocks_are_repeated_exactly():
+    a, w = with_e8m0_scales("fp8_1x128", 2, 300, 336), with_e8m0_scales("fp8_128x128", 2, 200, 336)
+    a._scales[0, 0] = indices([0, 254, 255])
+    problem, seen = hybrid.explain(ops.gemm, a, w.mT, backend="torch").steps[0].problem, []
+    widened = Operands(a._data, w._data, a_scales=a.scales.float(), b_scales=w.scales.float().mT)
+    launch = with_lowering(as_mxfp8(problem), lambda operands, sizes: seen.append(operands))
+    with_repeating(problem, launch)(widened, problem.sizes)
+    of_a, of_b = lowered(problem).layouts.a_scales, lowered(problem).layouts.b_scales.transposed
+    for q, given, layout, block in (
+        (a, seen[0].a_scales, of_a, 1),
+        (w, seen[0].b_scales, of_b, 128),
+    ):
+        for g in range(2):
+            rows = q._scales[g][torch.arange(q.shape[1]) // block][:, torch.arange(11) // 4]
+            assert fetch(given, g * layout.group_stride, layout.row_stride, 0, rows).equal(rows)

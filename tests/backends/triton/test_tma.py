@@ -160,3 +160,13 @@ def test_a_new_thread_can_encode_descriptors():
     with ThreadPoolExecutor(1) as pool:
         pool.submit(ops.gemm, a, b, out=out.zero_(), backend="triton", config=config).result()
     assert torch.equal(out, expected)
+
+
+@pytest.mark.skipif(GPU, reason="pretends to be on Blackwell")
+@pytest.mark.parametrize(
+    ("m", "n", "k", "descriptors"),
+    [(8, 256, 256, POINTERS), (136, 136, 512, LOADS), (256, 256, 256, LOADS_AND_STORES)],
+)
+def test_on_blackwell_only_matrices_of_128_kib_have_descriptors(m, n, k, descriptors, monkeypatch):
+    pretend_to_be_on(monkeypatch, replace(DEVICES["sm_100"], sm_count=2))
+    run(descriptors, ops.gemm, *operands(m, n, k))

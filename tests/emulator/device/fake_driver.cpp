@@ -15,9 +15,10 @@ int _cudaLaunchKernelEx(unsigned* config, void*, void** arguments) {
   return on_launch(loaded, arguments, *config), 0;
 }
 int _cudaGetDevice(int* device) { return *device = 0; }
-// Leaves the dimensions at the start of the map.
+// Sets every bit of the map's second word, and leaves the dimensions after it.
 int _cuTensorMapEncodeTiled(long* map, int, unsigned rank, void*, const long* dimensions) {
-  for (unsigned i = 0; i < rank; ++i) map[i] = dimensions[i];
+  map[1] = -1;
+  for (unsigned i = 0; i < rank; ++i) map[2 + i] = dimensions[i];
   return 0;
 }
 

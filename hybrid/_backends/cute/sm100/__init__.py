@@ -13,6 +13,7 @@ from hybrid.cute_kernels.variant import Variant
 
 from . import formats, heuristic
 from .formats import lowered
+from .power_of_two import as_mxfp8, with_repeating
 
 _GIGAHERTZ = 1.9
 
@@ -53,4 +54,5 @@ def plan(problem: Problem, device: Device, config: GemmConfig) -> Launch:
         kernel = replace(kernel, launch_control=True)
         config = replace(config, persistent=False, dynamic=False)
     multiply = launch.plan(lowered(plain), kernel, config, device, architecture.name)
-    return with_folding(problem, formats.with_lowering(plain, multiply))
+    multiply = with_repeating(plain, formats.with_lowering(as_mxfp8(plain), multiply))
+    return with_folding(problem, multiply)

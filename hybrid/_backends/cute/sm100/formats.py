@@ -18,6 +18,8 @@ from hybrid.cute_kernels.formats import base
 from hybrid.cute_kernels.formats.block_scaled import BlockScaled
 from hybrid.cute_kernels.sm100.resources import ATOM_BYTES, MMA_K_BYTES
 
+from .power_of_two import as_mxfp8
+
 
 def unsupported_reason(problem: Problem) -> str | None:
     """Why the tensor cores cannot multiply these operands, or the epilogue quantize, or None."""
@@ -79,6 +81,7 @@ def _plain_scales(problem: Problem) -> list[tuple[tuple[int, ...], tuple[int, ..
 
 def lowered(problem: Problem) -> Problem:
     """A supported `problem`, as the kernel sees it: scales have a row for each row of atoms."""
+    problem = as_mxfp8(problem)
     if (format := _block_scaled(problem)) is None:
         return problem
     layouts = []

@@ -16,6 +16,7 @@ class GemmConfig:
         pingpong: whether two warpgroups take alternate tiles, or else split each tile's rows.
         persistent: whether CTAs loop over tiles, or else there is one CTA per tile.
         dynamic: whether persistent CTAs draw tiles from an atomic counter, or else by a stride.
+            Blackwell's dense and batched calls draw them by cluster launch control.
         raster: the dimension along which tiles advance, "m" or "n"; None chooses by shape.
         swizzle: how many clusters wide a band of the raster is, for L2 reuse.
         split_k: the number of slices of K that are computed apart and summed in a fixed order.

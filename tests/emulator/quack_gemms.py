@@ -28,6 +28,7 @@ class Gemm(NamedTuple):
     k_major: tuple[bool, bool] = (True, True)
     scales: str | None = None
     block: int | None = None
+    launch_control: bool = False
 
     @property
     def k(self):
@@ -48,6 +49,7 @@ GEMMS = {
     "nvfp4": Gemm(_FP4, (128, 256), **_NV),
     "pair-bf16": Gemm(_BF16, (256, 256), (2, 1)),
     "pair-bf16-mn-major-multicast": Gemm(_BF16, (256, 128), (2, 2), (False, False)),
+    "pair-bf16-launch-control": Gemm(_BF16, (256, 64), (2, 1), launch_control=True),
     "pair-e4m3": Gemm(_E4M3, (256, 128), (2, 1)),
     "pair-mxfp8": Gemm(_E4M3, (256, 256), (2, 1), **_MX),
     "pair-mxfp4": Gemm(_FP4, (256, 128), (2, 1), **_MX),
@@ -82,7 +84,7 @@ def _compile(gemm, options):
         gemm.tile,
         (*gemm.cluster, 1),
         sf_vec_size=gemm.block,
-        use_clc_persistence=False,
+        use_clc_persistence=gemm.launch_control,
     )
 
     def tensor(address, dtype, shape, stride):

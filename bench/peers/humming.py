@@ -30,6 +30,7 @@ _FORMATS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
             "weight_scale_2_type": "tensor",
         },
     ),
+    "int4": (DTYPE, {"b_dtype": "uint4", "bs_dtype": "bfloat16", "weight_scale_group_size": 128}),
     "fp8_128x128": (
         torch.float32,
         {"b_dtype": "float8e4m3", "weight_scale_group_size": 128, "weight_scale_group_size_n": 128},

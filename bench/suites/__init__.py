@@ -65,7 +65,9 @@ def suites(draw: Draw) -> dict[str, Suite]:
         "serve_fp8": Suite(
             1.00, 1.15, layers.serving(qwen, fp8) + layers.serving("DeepSeek-V3/8", fp8)
         ),
-        "serve_4bit": Suite(1.00, 1.15, layers.serving("gpt-oss-20b", "mxfp4")),
+        "serve_4bit": Suite(
+            1.00, 1.15, layers.serving("gpt-oss-20b", "mxfp4") + layers.serving(qwen, "int4")
+        ),
         # A cost of 15% in all. Few rows by a narrow weight are known to cost more.
         "batch_invariant": Suite(1 / 1.15, None, modes.batch_invariant(), worst=0.0),
         "hard_cases": Suite(None, None, hard.cases()),

@@ -19,7 +19,7 @@ _PRODUCTS = {
 }
 # The draws take these in turn.
 _ROWWISE_FORMATS = ("fp8_row", "fp8_tensor")
-_W4_FORMATS = ("mxfp4", "nvfp4")
+_FP4_FORMATS = ("mxfp4", "nvfp4")
 
 
 def product(kind: str, m: int, n: int, k: int) -> Case:
@@ -64,5 +64,7 @@ def fp8_rowwise(draw: Draw) -> list[Case]:
 
 
 def w4a16(draw: Draw) -> list[Case]:
-    problems = zip(cycle(_W4_FORMATS), draw.problems("w4a16", 64))
+    """A third of the cases are int4, whose groups of 128 need a draw of their own."""
+    int4 = draw._replace(size=-(-draw.size // 2)).problems("int4", 128)
+    problems = [*zip(cycle(_FP4_FORMATS), draw.problems("w4a16", 64)), *zip(cycle(["int4"]), int4)]
     return [_from(name, w4_product(format, m, n, k)) for format, (m, (name, n, k)) in problems]

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 
 import torch
 
@@ -28,6 +29,7 @@ _RECORDED = {
 OPTIONS: dict[str, Inputs] = {
     "fp8_128x128": {"activation_format": "fp8_1x128"},
     "mxfp4": {"activation": "swiglu_oai", "gate_interleave": 1},
+    "int4": {},
 }
 
 
@@ -84,11 +86,11 @@ def decode(name: str) -> Case:
 def serving(name: str, format: str | None = None) -> list[Case]:
     cases, model = [], SERVED[name]
     rivals = humming.moe(model.hidden, model.intermediate) if format else sonic_moe.SERVING
-    for tokens, recorded in zip(_TOKENS, _RECORDED[name, format], strict=True):
+    for tokens, recorded in zip_longest(_TOKENS, _RECORDED.get((name, format), ())):
         case = _forward(f"{name}, T={tokens}", model._replace(tokens=tokens))
         if format:
             make = partial(inputs.quantized_layer, case.inputs, format, **OPTIONS[format])
             case = replace(case, name=f"{format} {case.name}", inputs=make)
         case = replace(case, peers=tuple(rivals), unit=MICROSECONDS, bind=binds.graph)
-        cases.append(replace(case, recorded=recorded / 1e6))
+        cases.append(replace(case, recorded=recorded and recorded / 1e6))
     return cases

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hybrid import Activation, ops
+from hybrid import Activation, QuantizedTensor, ops
 
 
 class Sizes(NamedTuple):
@@ -190,6 +190,21 @@ def _quantized(a_format: str, b_format: str, s: Sizes, masked: bool = False) -> 
     )
 
 
+def _int4(grouped: bool, s: Sizes) -> Trial:
+    """Dense as compressed-tensors has it, and grouped as AWQ does, with zero points."""
+    x = _Rows(s._replace(k=s.whole_k), grouped, s.n)
+    b = ops.quantize(
+        x.b.half() if grouped else x.b, "int4", dim=-2, group_size=64 if grouped else 128
+    )
+    if grouped:
+        zeros = torch.randint_like(b.scales, 16, dtype=torch.uint8)
+        b = QuantizedTensor(b.data, b.scales, "int4", dim=-2, zero_points=zeros)
+    x.b = b.dequantize(torch.float32)
+    return Trial(
+        lambda **how: [ops.gemm(x.a, b, **x.groups, **how)], lambda dtype: [x.product(dtype)]
+    )
+
+
 def _quantized_weight_gradient(format: str, s: Sizes) -> Trial:
     tokens, boundaries = -(-s.m // 128) * 128, _boundaries(s)
     a, b = (ops.quantize(_randn(s.whole_n, tokens), format) for _ in range(2))
@@ -258,6 +273,8 @@ QUANTIZED: dict[str, Callable[[Sizes], Trial]] = {
     "mxfp4": partial(_quantized, "mxfp4", "mxfp4"),
     "nvfp4": partial(_quantized, "nvfp4", "nvfp4"),
     "masked_nvfp4": partial(_quantized, "nvfp4", "nvfp4", masked=True),
+    "int4": partial(_int4, False),
+    "gather_int4": partial(_int4, True),
     "fp8_wgrad": partial(_quantized_weight_gradient, "fp8_1x128"),
     "mxfp8_wgrad": partial(_quantized_weight_gradient, "mxfp8"),
     "to_fp8_1x128": partial(_quantized_output, "fp8_1x128"),

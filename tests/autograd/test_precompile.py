@@ -98,10 +98,12 @@ def test_bad_arguments_are_refused(run, sizes, error, message):
 
 @pytest.mark.gpu
 @pytest.mark.timeout(300)
-def test_no_token_count_compiles_afterwards(monkeypatch, capfd):
+@pytest.mark.parametrize("formats", ["mxfp4", "int4", "fp8_128x128 fp8_1x128"])
+def test_no_token_count_compiles_afterwards(formats, monkeypatch, capfd):
     monkeypatch.setenv("HYBRID_COMPILE_JOBS", "4")
     monkeypatch.setattr(cache, "_loaded", {})
-    run = serving("mxfp4")
+    forget_plans(monkeypatch)
+    run = serving(*formats.split())
     hybrid.precompile(run, [1, 8192])
     assert "compiling: 100%" in capfd.readouterr().err
     monkeypatch.setattr(cache, "_fetch", lambda variant, _: pytest.fail(f"built {variant}"))

@@ -65,10 +65,11 @@ def decode(model, prompt, prepare):
 def test_generation(format, tmp_path, launches):
     path, plain = CASES[format].write(tmp_path)
     gc.collect()
+    torch.cuda.init()
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    model = load(path, "cuda")
-    peak = torch.cuda.max_memory_allocated() - before
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]  # without the pool's slack
+    model = load(path, "cuda", attn_implementation="eager")
+    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
     assert peak <= 1.1 * (path / "model.safetensors").stat().st_size
 
     prompt = torch.randint(c.VOCABULARY, (BATCH, PROMPT), device=DEVICE)

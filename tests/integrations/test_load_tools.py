@@ -137,7 +137,8 @@ def test_a_real_model_keeps_its_perplexity_and_generates(preset, group_size, tmp
 
     text = inspect.getdoc(textwrap.TextWrapper)
     tokens = tokenizer(text, return_tensors="pt").input_ids[:, :256]
-    prompt = tokenizer("The capital of France is", return_tensors="pt").to(DEVICE)
+    question = "Question: What is the capital of France?\nAnswer: The capital of France is"
+    prompt = tokenizer(question, return_tensors="pt").to(DEVICE)
     with torch.no_grad(), hybrid.use_backend(None if DEVICE.type == "cuda" else "torch"):
         ours = model(tokens.to(DEVICE), labels=tokens.to(DEVICE)).loss.exp().item()
         theirs = plain(tokens, labels=tokens).loss.exp().item()

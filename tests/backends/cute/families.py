@@ -50,6 +50,7 @@ QUANTIZED = {
     ),
     "fp4_weights": lambda m, g: ops.gemm(x(16, H), _quantized("nvfp4", H, H).T),
     "fp4_prefill": lambda m, g: ops.gemm(x(1024, H), _quantized("mxfp4", H, H).T),
+    "int4_weights": lambda m, g: ops.gemm(x(16, H), _quantized("int4", H, H).T),
     "fp8_weights": lambda m, g: ops.gemm(x(64, H), _quantized("fp8_128x128", 8 * H, H).T),
     "fp4_experts": lambda m, g: ops.gemm_act(
         x(m, 2880),

@@ -42,6 +42,10 @@ FORMATS = [
     ("nvfp4", "nvfp4"),
     (None, "mxfp4"),
     (None, "fp8_128x128"),
+    (None, "int4 128 bfloat16"),
+    (None, "int4 32 float16 zeros"),
+    (None, "int4 row float32 zeros"),
+    ("fp8_1x128", "int4 64 bfloat16"),
 ]
 pytestmark = pytest.mark.timeout(120, method="thread")
 

@@ -55,10 +55,11 @@ def test_swapped_operands(config):
 
 @on_hopper
 @each(heuristic.FP4_DEFAULTS)
-def test_mixed_input_tiles(config):
+@pytest.mark.parametrize("format", ["mxfp4", "int4 128 float16 zeros"])
+def test_mixed_input_tiles(config, format):
     rng = random.Random(str(config))
     for _ in range(CALLS):
-        call = random_quantized_call(rng, (None, "mxfp4"), "dense", None)
+        call = random_quantized_call(rng, (None, format), "dense", None)
         chosen = random_schedule(rng, GemmConfig(**vars(config) | {"split_k": 1}))
         (step,) = explain(call, config=chosen).steps
         assert step.problem.b_format
@@ -81,11 +82,13 @@ def test_padded_copies(monkeypatch):
         check(ops.gemm, a, b, out=out, config=config, ran=RAN)
 
 
-@pytest.mark.parametrize("format", [None, "fp8_128x128"])
+@pytest.mark.parametrize(
+    "format", [None, "fp8_128x128", pytest.param("int4 128 bfloat16 zeros", marks=pytest.mark.gpu)]
+)
 def test_matrix_vector_products(format):
-    rng = random.Random(format or "")
+    rng, unit = random.Random(format or ""), 128 if "int4" in str(format) else 16
     for _ in range(CALLS if GPU else 1):
-        hidden, inner = (16 * size(rng, 130) if GPU else 16 for _ in range(2))
+        hidden, inner = (unit * size(rng, 2080 // unit) if GPU else 16 for _ in range(2))
         tokens, top_k = rng.randint(1, 2), rng.randint(1, 3)
         inputs = moe_inputs(tokens, 4, top_k, bias=True, hidden=hidden, inner=inner)
         inputs["topk_ids"][torch.rand_like(inputs["topk_weights"]) < 0.2] = -1

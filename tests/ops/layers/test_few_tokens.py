@@ -103,6 +103,7 @@ def test_activations_and_gate_layouts(activation, gate_interleave):
         ("mxfp8", "mxfp4", "mxfp8"),
         ("nvfp4", "nvfp4", None),
         (None, "mxfp8_e5m2", None),
+        ("int4 32 float16 zeros", "int4 row bfloat16", None),
     ],
 )
 def test_formats(w1_format, w2_format, activation_format):

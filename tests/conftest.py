@@ -75,6 +75,15 @@ def backend(request):
         yield request.param
 
 
+@pytest.fixture(params=BACKENDS if HAS_GPU else ["torch"])
+def native_backend(request):
+    """As `backend`, less Triton's interpreter, for what its time would not repay."""
+    import hybrid
+
+    with hybrid.use_backend(request.param):
+        yield request.param
+
+
 @pytest.fixture
 def always_fused(monkeypatch):
     """Keeps quantize_to in any kernel that can do it, also where a pass would be faster."""

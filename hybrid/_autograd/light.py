@@ -11,7 +11,7 @@ from hybrid._plan import light
 from hybrid._plan.dispatch import Decision, light_decision
 
 from .library import define_op
-from .modes import needs_grad, refuse_backward, refuse_batched, traced
+from .modes import first_order_only, needs_grad, refuse_backward, refuse_batched, traced
 
 
 def _light_op(run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,13 +43,32 @@ swizzle_scales = _light_op(light.swizzle_scales, light.empty_swizzled)
 unswizzle_scales = _light_op(
     light.unswizzle_scales, lambda x, rows, cols, *_: x.new_empty((*x.shape[:-5], rows, cols))
 )
+_combine = _light_op(light.combine, lambda y, rows, *_: y.new_empty(rows.shape[0], y.shape[1]))
+_spread = _light_op(light.spread, lambda x, rows, weights, count, _: x.new_empty(count, x.shape[1]))
+_row_dots = _light_op(
+    light.row_dots, lambda x, y, rows, _: x.new_empty(rows.shape, dtype=torch.float32)
+)
 _activation = _light_op(light.activation, _empty_activation)
 _dactivation = _light_op(light.dactivation, lambda grad, x, *_: x.new_empty(x.shape))
 
 
-def activation(x: Tensor, *options: Any) -> Tensor:
-    eager = needs_grad(x) and not traced(x)
-    return _Activation.apply(x, *options) if eager else _activation(x, *options)
+def _differentiable(
+    run: Callable[..., Tensor], call: Callable[..., Tensor], save: Any, gradients: Any
+) -> Callable[..., Tensor]:
+    """Gives the light op `call`, which wraps `run`, its backward."""
+
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *inputs: Any) -> Tensor:
+            save(ctx, inputs)
+            return run(*inputs)
+
+        backward = staticmethod(gradients)
+
+    torch.library.register_autograd(f"hybrid::{run.__name__}", gradients, setup_context=save)
+    return lambda *args: (Function.apply if needs_grad(*args) and not traced(*args) else call)(
+        *args
+    )
 
 
 def dactivation(grad: Tensor, x: Tensor, *options: Any) -> Tensor:
@@ -59,23 +78,29 @@ def dactivation(grad: Tensor, x: Tensor, *options: Any) -> Tensor:
     return refuse_backward("ops.dactivation", dx, grad, x)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:
+def _save_activation(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:
     x, *ctx.options = inputs
     ctx.save_for_backward(x)
 
 
-def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _activation_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     refuse_batched(grad)
     return dactivation(grad, *ctx.saved_tensors, *ctx.options), None, None, None
 
 
-class _Activation(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        _save(ctx, inputs)
-        return light.activation(*inputs)
-
-    backward = staticmethod(_gradients)  # type: ignore[assignment]
+def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:
+    y, rows, weights, ctx.backend = inputs
+    ctx.count = y.shape[0]
+    ctx.save_for_backward(y if ctx.needs_input_grad[2] else None, rows, weights)
 
 
-torch.library.register_autograd("hybrid::activation", _gradients, setup_context=_save)
+def _combine_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    first_order_only("combine", grad)
+    y, rows, weights = ctx.saved_tensors
+    dy = _spread(grad, rows, weights, ctx.count, ctx.backend) if ctx.needs_input_grad[0] else None
+    dweights = None if y is None else _row_dots(grad, y, rows, ctx.backend).to(weights.dtype)
+    return dy, None, dweights, None
+
+
+activation = _differentiable(light.activation, _activation, _save_activation, _activation_gradients)
+combine = _differentiable(light.combine, _combine, _save_combine, _combine_gradients)

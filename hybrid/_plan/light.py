@@ -54,6 +54,30 @@ def route(topk_ids: Tensor, num_experts: int, backend: str) -> tuple[Tensor, Ten
     return _launch(backend, "route", *_read(topk_ids=topk_ids), num_experts)
 
 
+def combine(y: Tensor, rows: Tensor, weights: Tensor | None, backend: str) -> Tensor:
+    tensors = _read(y=y, rows=rows, weights=weights)
+    return _launch(backend, "combine", *[t if t is None else t.contiguous() for t in tensors])
+
+
+def spread(grad: Tensor, rows: Tensor, weights: Tensor | None, count: int, backend: str) -> Tensor:
+    """The transpose of `combine`, to `count` rows: each is its one token's row times its weight."""
+    grad, rows, weights = _read(grad=grad, rows=rows, weights=weights)
+    rows = rows.long()
+    rows = rows.where((rows >= 0) & (rows < count), count)  # skipped choices land in a spare row
+    if checking_indices() and (rows.flatten().bincount()[:count] > 1).any():
+        raise ValueError("rows lists a row twice; expected distinct rows, for the gradient of y")
+    choices = rows.new_full((count + 1,), -1)
+    choices.scatter_(0, rows.flatten(), torch.arange(rows.numel(), device=rows.device))
+    choices = choices[:count, None]
+    if weights is not None:
+        weights = torch.nn.functional.pad(weights.flatten(), (0, 1))[choices]
+    return combine(grad, choices // max(rows.shape[1], 1), weights, backend)
+
+
+def row_dots(x: Tensor, y: Tensor, rows: Tensor, backend: str) -> Tensor:
+    return _launch(backend, "bias_dots", *_read(x=x, y=y, rows=rows))
+
+
 def empty_parts(x: Tensor, format: str, *_: Any) -> list[Tensor]:
     return [x.new_empty(shape, dtype=dtype) for shape, dtype in FORMATS[format].parts(x.shape)]
 

@@ -7,11 +7,12 @@ from ._linear import linear, mlp
 from ._masked import grouped_gemm_nt_masked
 from ._moe import moe
 from ._quantize import quantize
-from ._routing import cu_seqlens, route
+from ._routing import combine, cu_seqlens, route
 from ._swizzle import swizzle_scales, unswizzle_scales
 
 __all__ = [
     "activation",
+    "combine",
     "cu_seqlens",
     "dactivation",
     "gemm",

@@ -23,6 +23,11 @@ def mlp_case(tokens):
     return ops.mlp, mlp_inputs(tokens, bias=True)
 
 
+def sorted_case(tokens):
+    inputs = mlp_inputs(tokens, (4,), bias=True) | {"row_scale": normal(tokens)}
+    return ops.mlp, inputs | {"cu_seqlens_m": indices([0, 3, 3, 20, tokens])}
+
+
 def moe_case(tokens):
     options = {"activation": "swiglu_oai", "gate_interleave": 1}
     return ops.moe, moe_inputs(tokens, bias=True, transposed=True) | options
@@ -43,7 +48,7 @@ def columns_case(tokens):
     return ops.grouped_mm, {"a": normal(4, 72, 104), "b": normal(tokens, 104).T, "offs": offs}
 
 
-LAYERS = [linear_case, mlp_case, moe_case]
+LAYERS = [linear_case, mlp_case, sorted_case, moe_case]
 CASES = [*LAYERS, rows_case, depth_case, columns_case]
 
 
@@ -152,7 +157,9 @@ def test_opcheck(case):
     options = LayerOptions(
         inputs.pop("activation", "swiglu"), inputs.pop("gate_interleave", None), None
     )
-    names = {"weight": "w1", "bias": "b1"}
+    if "cu_seqlens_m" in inputs:
+        options = options._replace(grouping="cu_seqlens_m")
+    names = {"weight": "w1", "bias": "b1", "cu_seqlens_m": "extents"}
     tensors = LayerInputs(**{names.get(name, name): t for name, t in inputs.items()})
     forward = getattr(torch.ops.hybrid, op.__name__)
     backward = getattr(torch.ops.hybrid, f"{op.__name__}_backward")

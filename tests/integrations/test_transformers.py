@@ -170,6 +170,7 @@ def test_fp8_experts_run_from_their_checkpoint_tensors(launches, quantization, c
     experts = fp8_experts(quantization, **constants)
     inputs = moe_inputs(hidden=256)
     x, routing = inputs["x"], (inputs["topk_ids"], inputs["topk_weights"])
+    leaves = x.requires_grad_(), routing[1].requires_grad_()
     got = experts(x, *routing)
     assert [problem.layouts.a.dtype for _, problem in launches] == [torch.float8_e4m3fn] * 2
 
@@ -182,6 +183,10 @@ def test_fp8_experts_run_from_their_checkpoint_tensors(launches, quantization, c
     exact = experts(x.double(), *routing)
     # Both GEMMs' activations are rounded to e4m3, whose half step is 2**-4 at most.
     assert (got - exact).norm() / exact.norm() < 2**-4
+    grads = (torch.autograd.grad(out, leaves, got.detach().sign()) for out in (got, exact))
+    bound = 0.4 if "swiglu_limit" in constants else 2**-4  # rounding can flip a clamp's derivative
+    for ours, theirs in zip(*grads, strict=True):
+        assert (ours - theirs).float().norm() / theirs.float().norm() < bound
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,11 @@ def masked_fp8(a, b, masked_m):
     return ops.grouped_gemm_nt_masked(*pairs, out, masked_m, c_dtype=c_dtype, **types)
 
 
+def sorted_rows():
+    rows = torch.randperm(M * TOP_K, device=DEVICE).view(M, TOP_K) - 1
+    return {"y": normal(M * TOP_K, K), "rows": rows, "weights": normal(M, TOP_K)}
+
+
 def linear_inputs():
     return {"x": normal(M, K), "weight": normal(N, K), "bias": normal(N)}
 
@@ -124,6 +129,7 @@ CASES = {
         lambda: {"topk_ids": torch.randint(G, (M, TOP_K), device=DEVICE)},
         0,
     ),
+    "combine": Case(ops.combine, sorted_rows, 0, True),
     "cu_seqlens": Case(ops.cu_seqlens, lambda: {"lengths": indices([3, 0, 9])}, 0),
 }
 DIFFERENTIABLE = [name for name, case in CASES.items() if case.differentiable]

@@ -86,9 +86,8 @@ def unsort(values: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
 
 def bias_dots(x: Tensor, bias: Tensor, ids: Tensor) -> Tensor:
     """``x[t] · bias[ids[t, j]]`` in fp32, or 0 for an id out of range."""
-    chosen = (ids >= 0) & (ids < len(bias))
-    dots = (x.float() @ bias.float().T).gather(1, ids.where(chosen, 0).long())
-    return dots.where(chosen, 0)
+    dots = gather(bias, ids).mul_(x[:, None]).sum(-1)
+    return dots.where((ids >= 0) & (ids < len(bias)), 0).contiguous()
 
 
 def group_sums(x: Tensor, cu_seqlens: Tensor, idx: Tensor | None, scale: Tensor | None) -> Tensor:

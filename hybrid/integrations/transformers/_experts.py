@@ -68,7 +68,9 @@ def _weight(experts: Any, name: str) -> Any:
     scheme = (weight.dtype, tuple(experts.block_size or ()), experts.activation_scheme)
     if scheme != (torch.float8_e4m3fn, (128, 128), "dynamic"):
         return f"its dtype, block size and activation scheme are {scheme}"
-    return QuantizedTensor(weight, getattr(experts, f"{name}_scale_inv").float(), "fp8_128x128")
+    # They are frozen, though transformers leaves requires_grad set on them.
+    scales = getattr(experts, f"{name}_scale_inv").detach().float()
+    return QuantizedTensor(weight.detach(), scales, "fp8_128x128")
 
 
 def plan_experts(experts: Any) -> dict[str, Any] | str:

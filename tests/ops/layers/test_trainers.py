@@ -1,0 +1,226 @@
+"""`fuse_wgrad_accumulation`, `sm_count` and `out_dtype`."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from hybrid import ops
+from tests import reference
+from tests.helpers import DEVICE, HALF, Guard, assert_same_bits, indices, randn
+
+from . import cases
+from .cases import HIDDEN, INNER, TOKENS, evaluate, mlp_inputs, moe_inputs, normal
+from .test_sorted_rows import grouped, grouped_inputs
+
+
+def linear_inputs(**options):
+    inputs = mlp_inputs(**options)
+    return {"x": inputs["x"], "weight": inputs["w1"], "bias": inputs.get("b1")}
+
+
+LAYERS = {
+    "linear": (ops.linear, cases.linear, linear_inputs),
+    "mlp": (ops.mlp, cases.mlp, mlp_inputs),
+    "sorted": (ops.mlp, grouped, grouped_inputs),
+    "moe": (ops.moe, cases.moe, moe_inputs),
+}
+
+
+def with_main_grads(inputs):
+    """The weights as Megatron's DDP sets them up, with gradients from earlier micro-batches."""
+    weights = {n: torch.nn.Parameter(t) for n, t in inputs.items() if n in ("weight", "w1", "w2")}
+    for weight in weights.values():
+        weight.main_grad = torch.randn(weight.shape, device=DEVICE)
+        weight.grad_added_to_main_grad = False
+    return weights
+
+
+def assert_accumulated(weights, before, plain, inputs, grad, times=1):
+    exact, own = (evaluate(plain, inputs, grad, list(weights), t) for t in (torch.float64, None))
+    for name, weight in weights.items():
+        added = (weight.main_grad - before[name]) / times
+        reference.assert_accurate(added, exact[name], own[name], name)
+
+
+def main_grads(weights):
+    return {name: weight.main_grad.clone() for name, weight in weights.items()}
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("layer", LAYERS)
+def test_micro_batches_add_to_main_grad_in_their_gemms(layer, native_backend, launches):
+    op, plain, make = LAYERS[layer]
+    inputs = make(bias=True)
+    weights, x = with_main_grads(inputs), inputs["x"].clone().requires_grad_()
+    before, hooked = main_grads(weights), []
+
+    def megatrons_hook(weight):
+        hooked.append(weight.grad_added_to_main_grad and weight.grad is not None)
+        weight.grad = None
+
+    for weight in weights.values():
+        weight.register_post_accumulate_grad_hook(megatrons_hook)
+    outs = [op(**inputs | weights | {"x": x}, fuse_wgrad_accumulation=True) for _ in range(2)]
+    grad = torch.randn_like(outs[0])
+    for out in outs:  # the second graph must survive the first one's write
+        out.backward(grad)
+    assert hooked == [True] * 2 * len(weights)
+    adding = [name for name, p in launches if p.layouts.c and p.layouts.c.dtype is torch.float32]
+    assert adding == [native_backend] * len(hooked)
+    assert_accumulated(weights, before, plain, inputs, grad, times=2)
+    assert_same_bits(x.grad, 2 * evaluate(op, inputs, grad, ["x"])["x"])
+
+
+WRAPPERS = {
+    "compiled": partial(torch.compile, fullgraph=True, backend="aot_eager"),
+    "checkpointed": lambda op: partial(checkpoint, op, use_reentrant=False),
+    "offloaded": lambda op: partial(under, torch.autograd.graph.save_on_cpu(), op),
+}
+
+
+def under(context, op, **inputs):
+    with context:
+        return op(**inputs)
+
+
+@pytest.mark.timeout(120, method="thread")
+@pytest.mark.parametrize(
+    ("layer", "how"), [("sorted", "compiled"), ("moe", "checkpointed"), ("mlp", "offloaded")]
+)
+def test_main_grad_in_other_modes(layer, how):
+    torch.compiler.reset()
+    op, plain, make = LAYERS[layer]
+    inputs, grad = make(), normal(TOKENS, HIDDEN)
+    weights = with_main_grads(inputs)
+    before = main_grads(weights)
+    WRAPPERS[how](op)(**inputs | weights, fuse_wgrad_accumulation=True).backward(grad)
+    assert all(weight.grad_added_to_main_grad for weight in weights.values())
+    assert_accumulated(weights, before, plain, inputs, grad)
+
+
+def test_main_grad_of_a_flat_fp32_parameter_under_autocast():
+    """Megatron's GroupedMLP keeps all experts in one matrix, as (in, out), and views it."""
+    inputs, grad = grouped_inputs(), normal(TOKENS, HIDDEN)
+    flat = with_main_grads({name: inputs[name].mT.float().flatten(0, 1) for name in ("w1", "w2")})
+    views = {name: p.view(inputs[name].mT.shape).mT for name, p in flat.items()}
+    for parameter in flat.values():
+        parameter.main_grad.zero_()
+    with torch.autocast(DEVICE.type, HALF):
+        out = ops.mlp(**inputs | views, fuse_wgrad_accumulation=True)
+    out.backward(grad)
+    exact, own = (evaluate(grouped, inputs, grad, dtype=t) for t in (torch.float64, None))
+    for name, parameter in flat.items():
+        got = parameter.main_grad.view(inputs[name].mT.shape).mT
+        reference.assert_accurate(got, exact[name], own[name], name)
+
+
+def test_the_flags_of_megatrons_protocol():
+    inputs, grad = mlp_inputs(), normal(TOKENS, HIDDEN)
+    weights = with_main_grads(inputs)
+    w1, w2 = weights.values()
+    w1.main_grad = randn(*w1.shape, dtype=torch.float32).fill_(torch.nan)
+    w1.overwrite_main_grad = w1.zero_out_wgrad = True
+    del w2.grad_added_to_main_grad
+    before, guard = main_grads(weights) | {"w1": 0}, Guard(w1.main_grad)
+    cases.poison_free_memory()
+    ops.mlp(**inputs | weights, fuse_wgrad_accumulation=True).backward(grad)
+    assert not w1.grad.any() and w2.grad is None
+    guard.assert_intact()
+    assert_accumulated(weights, before, cases.mlp, inputs, grad)
+
+
+def test_a_frozen_weight_needs_no_main_grad_and_no_rows_add_nothing():
+    inputs = mlp_inputs(0, (2,)) | {"cu_seqlens_m": indices([0, 0, 0])}
+    weights = with_main_grads({"w2": inputs["w2"]})
+    before = main_grads(weights)
+    ops.mlp(**inputs | weights, fuse_wgrad_accumulation=True).sum().backward()
+    assert_same_bits(weights["w2"].main_grad, before["w2"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layer", ["sorted", "moe"])
+def test_a_cuda_graph_adds_to_main_grad_in_each_replay(layer):
+    op, plain, make = LAYERS[layer]
+    inputs, grad = make(), normal(TOKENS, HIDDEN)
+
+    def step(weights):
+        out = op(**inputs | weights, fuse_wgrad_accumulation=True)
+        torch.autograd.grad(out, list(weights.values()), grad)
+
+    step(with_main_grads(inputs))
+    graph, weights = torch.cuda.CUDAGraph(), with_main_grads(inputs)
+    before = main_grads(weights)
+    with torch.cuda.graph(graph):
+        step(weights)
+    graph.replay()
+    graph.replay()
+    assert_accumulated(weights, before, plain, inputs, grad, times=2)
+
+
+def test_bad_main_grads_are_refused_before_any_is_written():
+    inputs = mlp_inputs()
+    weights = with_main_grads(inputs)
+    before, run = main_grads(weights), partial(ops.mlp, **inputs, fuse_wgrad_accumulation=True)
+    with pytest.raises(TypeError, match="fuse_wgrad_accumulation is 1; expected a bool"):
+        run(fuse_wgrad_accumulation=1)
+    with pytest.raises(ValueError, match="w2 has no main_grad"):
+        run(w2=inputs["w2"].clone().requires_grad_())
+    with pytest.raises(ValueError, match="w2 is part of a parameter"):
+        run(w2=weights["w2"][:8])
+    weights["w1"].main_grad = weights["w1"].main_grad.flatten()
+    with pytest.raises(ValueError, match=r"w1.main_grad has shape .*expected \(128, 96\)"):
+        run(**weights).sum().backward()
+    assert_same_bits(weights["w2"].main_grad, before["w2"])
+
+
+def grouped_mm_inputs(a, b, **_):
+    return {"a": normal(*a), "b": normal(*b), "offs": indices([8, 8, 40])}
+
+
+CALLS = {name: (op, make) for name, (op, _, make) in LAYERS.items()} | {
+    "grouped rows": (ops.grouped_mm, partial(grouped_mm_inputs, (48, 64), (3, 64, 32))),
+    "grouped depth": (ops.grouped_mm, partial(grouped_mm_inputs, (32, 48), (48, 64))),
+    "grouped columns": (ops.grouped_mm, partial(grouped_mm_inputs, (3, 32, 64), (64, 48))),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_sm_count_holds_in_backward(name, launches):
+    op, make = CALLS[name]
+    inputs = make()
+    grad = torch.randn_like(op(**inputs))
+    expected = evaluate(op, inputs, grad)
+    launches.clear()
+    got = evaluate(partial(op, sm_count=6), inputs, grad)
+    assert len(launches) >= 3 and {problem.sm_count for _, problem in launches} == {6}
+    torch.testing.assert_close(got, expected, rtol=5e-2, atol=5e-2)
+    for bad, error in ((0, ValueError), (True, TypeError), (6.0, TypeError)):
+        with pytest.raises(error, match="sm_count is"):
+            op(**inputs, sm_count=bad)
+
+
+@pytest.mark.parametrize("activation", [None, "swiglu"])
+def test_fp32_logits(activation, backend):
+    inputs = linear_inputs(bias=True) | {"activation": activation}
+    grad = normal(TOKENS, INNER if activation else 2 * INNER)
+    exact, own = (evaluate(cases.linear, inputs, grad, dtype=t) for t in (torch.float64, None))
+    got = evaluate(partial(ops.linear, out_dtype=torch.float32), inputs, grad)
+    out = got.pop("out")
+    assert out.dtype is torch.float32
+    bound = 1e-3 if activation else 1e-4
+    torch.testing.assert_close(out.double(), exact.pop("out"), rtol=bound, atol=bound)
+    cases.assert_results_accurate(got, exact, own)
+
+
+def test_out_dtype_compiled_and_refused():
+    torch.compiler.reset()
+    inputs, grad = linear_inputs(), normal(TOKENS, 2 * INNER)
+    op = partial(ops.linear, out_dtype=torch.float32)
+    got = evaluate(torch.compile(op, fullgraph=True, backend="aot_eager"), inputs, grad)
+    for name, value in evaluate(op, inputs, grad).items():
+        assert_same_bits(got[name], value, name)
+    for bad in (torch.int32, "float32"):
+        with pytest.raises(TypeError, match="out_dtype is"):
+            ops.linear(**inputs, out_dtype=bad)

@@ -14,6 +14,7 @@ from ._autograd.explain import explain
 from ._autograd.precompile import precompile
 from ._core.settings import batch_invariant, use_backend
 from ._plan.autotune import autotune
+from ._plan.layers.weight_cache import cache_quantized_weights
 from .activation import Activation
 from .config import GemmConfig
 from .quantized import QuantizedTensor
@@ -26,6 +27,7 @@ __all__ = [
     "QuantizedTensor",
     "autotune",
     "batch_invariant",
+    "cache_quantized_weights",
     "checkpoint_ops",
     "explain",
     "integrations",

@@ -57,9 +57,9 @@ def _flops(options: LayerOptions, inputs: LayerInputs, tokens: int) -> list[int]
     rows = options.sorted_rows
     if rows is None:
         rows = tokens * (1 if inputs.topk_weights is None else inputs.topk_weights.shape[1])
-    weights = ((inputs.w1, options.w1_format), (inputs.w2, options.w2_format))
-    shapes = [(0, 0) if w is None else value_shape(w, format, -1) for w, format in weights]
-    return [2 * rows * shape[-2] * shape[-1] for shape in shapes]
+    first = inputs.preact_width * value_shape(inputs.w1, options.w1_format, -1)[-1]
+    second = 0 if inputs.w2 is None else prod(value_shape(inputs.w2, options.w2_format, -1)[-2:])
+    return [2 * rows * first, 2 * rows * second]
 
 
 def _define_forward(layer: Layer) -> Any:
@@ -73,7 +73,7 @@ def _define_forward(layer: Layer) -> Any:
 
     def steps(keep: bool, *call: Any) -> list[Decision]:
         options, inputs = _to_call(call)
-        planner = DryRun(options, inputs, inputs.x.shape[0])
+        planner = DryRun(options, inputs, inputs.x)
         layer.plan_forward(planner, inputs, keep)(options, inputs)
         return planner.steps
 
@@ -107,14 +107,16 @@ def _define_backward(layer: Layer) -> Any:
 
     def steps(needs: list[bool], grad: Tensor, kept: list[Tensor], *call: Any) -> list[Decision]:
         options, inputs = _to_call(call)
-        planner = DryRun(options, inputs, grad.shape[0])
+        planner = DryRun(options, inputs, grad)
         layer.plan_backward(planner, inputs, grad, LayerInputs._make(needs))(grad, inputs, kept)
         return planner.steps
 
     def flops(wanted: list[bool], grad: Tensor, kept: list[Tensor], *call: Any) -> int:
         needs, (first, second) = LayerInputs._make(wanted), _flops(*_to_call(call), grad.shape[0])
-        through_w2 = needs.x or needs.w1 or needs.b1 or needs.row_scale
-        return first * (needs.x + needs.w1) + second * (through_w2 + needs.w2)
+        through_w2 = needs.x or any(n.w1 or n.b1 for n in (needs, needs.up_half)) or needs.row_scale
+        halves = 1 if _to_call(call)[1].w1_up is None else 2
+        of_w1 = first // halves * (needs.w1 + needs.w1_up)
+        return first * needs.x + of_w1 + second * (through_w2 + needs.w2)
 
     schema = f"(bool[] needs, Tensor grad, Tensor[] kept, {_CALL_SCHEMA}) -> Tensor[]"
     return define_op(f"{layer.name}_backward", run, fake, schema, steps, flops)
@@ -127,6 +129,8 @@ def _save(ctx: Any, options: LayerOptions, tensors: tuple[Any, ...], kept: Seque
     saved = x if w1.requires_grad else None, weights, None if b2 is None else ids, w1, b1, w2, b2
     if len(tensors) > COMMON:
         inputs = as_inputs(tensors)
+        if inputs.w1_up is not None and inputs.w1_up.requires_grad:
+            saved = x, *saved[1:]
         ctx.call = options, len(tensors), x.dtype, main_grad.held(inputs)
         saved += inputs._replace(extents=None, **dict.fromkeys(main_grad.FIELDS.values()))[COMMON:]
     ctx.save_for_backward(*saved, *kept)

@@ -14,12 +14,12 @@ from torch.compiler import is_compiling
 from hybrid._core.checks import check_shape, check_tensor
 from hybrid._core.operands import FLOATS
 from hybrid._plan.layers import layer as layers
-from hybrid._plan.layers.layer import Layer, LayerInputs, LayerOptions, argument_name
+from hybrid._plan.layers.layer import WEIGHTS, Layer, LayerInputs, LayerOptions, argument_name
 from hybrid._plan.overlap import check_distinct_elements
 
 from .modes import needs_grad
 
-FIELDS = {"w1": "w1_main", "w2": "w2_main"}
+FIELDS = {name: f"{name}_main" for name in WEIGHTS}
 
 
 def parameters(layer: str, inputs: LayerInputs) -> dict[str, Tensor]:

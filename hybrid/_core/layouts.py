@@ -86,14 +86,16 @@ def matrix_of(tensor: Tensor) -> Matrix:
         row_stride = 1
     elif cols == 1:
         col_stride = _padded(rows) if row_stride == 1 else 1
-    return Matrix(tensor.dtype, rows, cols, group_stride, row_stride, col_stride, _aligned(tensor))
+    return Matrix(
+        tensor.dtype, rows, cols, group_stride, row_stride, col_stride, is_aligned(tensor)
+    )
 
 
 def _padded(extent: int) -> int:
     return max(-(-extent // TMA_ALIGNMENT), 1) * TMA_ALIGNMENT
 
 
-def _aligned(tensor: Tensor) -> bool:
+def is_aligned(tensor: Tensor) -> bool:
     # A fake tensor has no address, but allocations are aligned.
     start = tensor.storage_offset() * tensor.itemsize if is_fake(tensor) else tensor.data_ptr()
     return start % TMA_ALIGNMENT == 0
@@ -106,7 +108,7 @@ def _layout(name: str, tensor: Tensor) -> Matrix:
     # Along a dimension of size 1 the stride is 0, so that any index finds the one element.
     steps = [step * (size > 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
     if len(axes) == 2:
-        return Matrix(tensor.dtype, *tensor.shape[-2:], *[0, *steps][-3:], _aligned(tensor))  # type: ignore[call-arg]
+        return Matrix(tensor.dtype, *tensor.shape[-2:], *[0, *steps][-3:], is_aligned(tensor))  # type: ignore[call-arg]
     if len(axes) == 1:
         return Matrix(tensor.dtype, 1, tensor.shape[-1], [0, *steps][-2], 0, steps[-1])
     return Matrix(tensor.dtype, 1, 1, max(steps, default=0), 0, 0)
@@ -116,4 +118,4 @@ def _unswizzled(scales: Tensor, format: Format, rows: int, k: int) -> Matrix:
     """The layout that (groups, rows, K) scales would have in row-major order."""
     rows, blocks = format.scale_shape(rows, k)
     strides = (rows * blocks * (len(scales) > 1), blocks * (rows > 1), int(blocks > 1))
-    return Matrix(scales.dtype, rows, blocks, *strides, _aligned(scales))
+    return Matrix(scales.dtype, rows, blocks, *strides, is_aligned(scales))

@@ -12,8 +12,10 @@ from hybrid._core.checks import check_offsets, check_shape, check_tensor
 from hybrid._core.memory import check_memory
 from hybrid._core.operands import FLOATS, INDICES
 from hybrid._core.settings import checking_indices, forced_backend
+from hybrid._plan.layers.layer import LayerOptions
 
 from ._gemm import gemm
+from ._linear import grouped_linear
 
 
 def grouped_mm(
@@ -23,6 +25,7 @@ def grouped_mm(
     offs: Tensor | None = None,
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    recipe: str | None = None,
     sm_count: int | None = None,
     backend: str | None = None,
 ) -> Tensor:
@@ -42,10 +45,16 @@ def grouped_mm(
     Args:
         offs: (G,), int32 or int64: where each group ends.
         bias: (N,), or (G, N) unless `offs` divides N.
+        recipe: as in `linear`. The weight is b, or a if only that has 3 dimensions.
         sm_count: how many SMs the GEMMs use, in backward too; by default all.
     """
+    if recipe is not None:
+        options = LayerOptions(
+            None, None, forced_backend(backend), None, sm_count, recipe, out_dtype
+        )
+        return _with_recipe(options, a, b, offs, bias)
     a, b, bias = autocast(a, b, bias)
-    _check(a, b, offs, bias)
+    _check(a, b, offs, bias, mixed=False)
     how: dict[str, Any] = {"backend": forced_backend(backend), "sm_count": sm_count}
     if offs is None:
         return gemm(a, b, bias=bias, out_dtype=out_dtype, **how)
@@ -58,11 +67,31 @@ def grouped_mm(
 
     # Groups of columns are groups of rows of the transposed product.
     out = gemm(_by_rows(b.T), a.mT, out_dtype=out_dtype, cu_seqlens_m=cu_seqlens, **how)
+    return _transposed(out, bias, cu_seqlens)
+
+
+def _transposed(out: Tensor, bias: Tensor | None, cu_seqlens: Tensor) -> Tensor:
+    """The result for groups of columns, from the product for groups of rows."""
     out = out.T.contiguous()
     if bias is None:
         return out
-    inside = torch.arange(b.shape[1], device=b.device) < cu_seqlens[-1]
+    inside = torch.arange(out.shape[1], device=out.device) < cu_seqlens[-1]
     return (out + bias.where(inside, 0)).to(out.dtype)
+
+
+def _with_recipe(options: LayerOptions, a: Tensor, b: Tensor, offs: Any, bias: Any) -> Tensor:
+    _check(a, b, offs, bias, mixed=True)
+    if a.ndim == b.ndim == 2:
+        raise ValueError("recipe is given; expected a or b to have 3 dimensions, as a weight has")
+    if b.ndim == 2:
+        cu_seqlens = F.pad(offs, (1, 0))
+        return _transposed(grouped_linear(options, b.T, a, None, cu_seqlens), bias, cu_seqlens)
+    groups, _, n = b.shape
+    bias = None if bias is None else bias.expand(groups, n)
+    if a.ndim == 2:
+        return grouped_linear(options, a, b.mT, bias, F.pad(offs, (1, 0)))
+    cu_seqlens = torch.arange(groups + 1, device=a.device) * a.shape[1]
+    return grouped_linear(options, a.flatten(0, 1), b.mT, bias, cu_seqlens).view(*a.shape[:2], n)
 
 
 def _by_rows(x: Tensor) -> Tensor:
@@ -70,9 +99,10 @@ def _by_rows(x: Tensor) -> Tensor:
     return x if x.stride(1) == 1 else x.contiguous()
 
 
-def _check(a: Tensor, b: Tensor, offs: Any, bias: Any) -> None:
+def _check(a: Tensor, b: Tensor, offs: Any, bias: Any, mixed: bool) -> None:
+    """With `mixed`, a and b may differ in dtype."""
     check_tensor("a", a, FLOATS, ndim=(2, 3))
-    check_tensor("b", b, (a.dtype,), a.device, ndim=(2, 3))
+    check_tensor("b", b, FLOATS if mixed else (a.dtype,), a.device, ndim=(2, 3))
     if a.ndim == 2 or b.ndim == 2:
         check_tensor("offs", offs, INDICES, a.device, ndim=1)
     elif offs is not None:

@@ -18,13 +18,16 @@ from hybrid._autograd.modes import (
 from hybrid._core.checks import check_tensor
 from hybrid._core.formats import FORMATS
 from hybrid._core.operands import FLOATS
+from hybrid._core.settings import is_batch_invariant
 from hybrid._core.torch_internals import any_autocast_enabled
 from hybrid._plan.layers.dense import live_rows
-from hybrid._plan.layers.layer import LayerInputs, LayerOptions, argument_name, run_forward
+from hybrid._plan.layers.layer import WEIGHTS, LayerInputs, LayerOptions, argument_name, run_forward
 from hybrid._plan.overlap import check_output
 from hybrid.quantized import QuantizedTensor, assemble, raw_parts
 
 from ._layer_checks import check_rows
+
+Pair = tuple[Any, Any]  # (gate, up)
 
 
 def run_layer(
@@ -44,6 +47,8 @@ def run_layer(
     x = common[0]
     if getattr(x, "ndim", 2) != 2 and options.grouping == "batch":
         return _over_rows(op, options, common, fuse, more)
+    if is_batch_invariant():
+        options = options._replace(batch_invariant=True)
     if more is None and fuse is False:
         keep = plain_eager(common)
         if keep is not None and x is not None and not x.is_meta:
@@ -94,23 +99,26 @@ def _flat(x: Any) -> Any:
 def _run(op: Differentiable, options: LayerOptions, fields: dict[str, Any], fuse: Any) -> Tensor:
     """Applies autocast, takes quantized tensors apart, and refuses what has no backward."""
     layer, out = op.layer.name, fields.get("out")
+    if layer != "linear" and isinstance(fields["w1"], tuple | list):
+        fields.update(_halves(fields["w1"], fields["b1"]))
     if fuse is not False:
         if fuse is not True:
             raise TypeError(f"fuse_wgrad_accumulation is {fuse!r}; expected a bool")
         fields.update(main_grad.parameters(layer, LayerInputs(**fields)))
     if any_autocast_enabled():
-        names = ("x", "w1", "b1", "w2", "b2")
-        fields.update(zip(names, autocast(*[fields[name] for name in names]), strict=True))
+        # A recipe quantizes the weights from the dtype that they have.
+        names = ("x", "b1", "b1_up", "b2", *(WEIGHTS if options.recipe is None else ()))
+        fields.update(zip(names, autocast(*[fields.get(name) for name in names]), strict=True))
     changes: dict[str, Any] = {}
     sources = []  # through which autograd reaches what quantized tensors were made from
-    for name in ("x", "w1", "w2"):
-        if isinstance(q := fields[name], QuantizedTensor):
+    for name in ("x", *WEIGHTS):
+        if isinstance(q := fields.get(name), QuantizedTensor):
             parts = raw_parts(argument_name(layer, name), q, k_dim=-1)
             if name == "x" and q.format == "int4":  # which kernels take only as a weight
                 fields[name] = q.dequantize()
                 continue
             fields[name], fields[f"{name}_scales"], fields[f"{name}_global"] = parts
-            changes[f"{name}_format"] = q.format
+            changes[f"{name.removesuffix('_up')}_format"] = q.format
             sources += [q._history, *parts]
     if not isinstance(fields["x"], Tensor):
         check_tensor("x", fields["x"], FLOATS)
@@ -127,6 +135,22 @@ def _run(op: Differentiable, options: LayerOptions, fields: dict[str, Any], fuse
     with torch.no_grad():
         result = op.call(options, inputs) if out is None else _write(op, options, inputs)
     return refuse_backward(f"ops.{layer} with {what}", result, *inputs, *sources)
+
+
+def _halves(w1: Any, b1: Any) -> dict[str, Any]:
+    """The fields of ``w1=(gate, up)`` and of its biases."""
+    b1 = (None, None) if b1 is None else b1
+    if not isinstance(b1, tuple | list):
+        raise TypeError(f"b1 has type {type(b1).__name__}; expected a pair, since w1 is one")
+    for name, pair in (("w1", w1), ("b1", b1)):
+        if len(pair) != 2:
+            raise ValueError(f"{name} has {len(pair)} items; expected a tensor, or (gate, up)")
+    gate, up = [half.format if isinstance(half, QuantizedTensor) else None for half in w1]
+    if up != gate:
+        raise ValueError(f"w1[1] has format {up!r}; expected {gate!r}, like w1[0]")
+    if up is None:
+        check_tensor("w1[1]", w1[1], FLOATS)
+    return {"w1": w1[0], "w1_up": w1[1], "b1": b1[0], "b1_up": b1[1]}
 
 
 def _inference_only(options: LayerOptions, out: Any, sources: list[Any]) -> str | None:

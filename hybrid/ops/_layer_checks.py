@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from hybrid._core.activations import ACTIVATIONS
-from hybrid._core.call import value_shape
+from hybrid._core.call import check_batch_invariant, value_shape
 from hybrid._core.checks import (
     check_activation,
     check_count,
@@ -15,6 +15,7 @@ from hybrid._core.checks import (
 )
 from hybrid._core.formats import FORMATS, check_blocks, check_format
 from hybrid._core.operands import FLOATS, INDICES
+from hybrid._core.recipes import check_recipe
 from hybrid._plan.layers.layer import LayerInputs, LayerOptions, argument_name, compute_dtype
 
 
@@ -53,23 +54,57 @@ def check_projection(
         raise TypeError(
             f"{name} has type {type(weight).__name__}; expected a QuantizedTensor, since x is one"
         )
-    dtype = torch.uint8 if format else compute_dtype(options, inputs.x)
-    check_tensor(name, weight, (dtype,), device, len(shape))
+    dtypes = FLOATS if options.recipe else (compute_dtype(options, inputs.x),)
+    check_tensor(name, weight, (torch.uint8,) if format else dtypes, device, len(shape))
     values = value_shape(weight, format, -1)
     sizes = [got if size is None else size for size, got in zip(shape, values, strict=True)]
     check_shape(name, values, sizes)
     if bias is not None:
         check_tensor(argument_name(layer, f"b{index}"), bias, FLOATS, device)
         check_shape(argument_name(layer, f"b{index}"), bias, sizes[:-1])
+    if options.recipe is not None:
+        _check_trainable(name, values, format, options)
     if options.activation_format is None:
         return
     check_format("activation_format", options.activation_format)
+    if options.batch_invariant:
+        check_batch_invariant("activation_format", options.activation_format)
     if format is None:
         raise TypeError(
             f"{name} has type {type(weight).__name__}; expected a QuantizedTensor, since "
             "activation_format is given"
         )
     check_blocks(name, values[-1], FORMATS[options.activation_format])
+
+
+def _check_trainable(name: str, shape: Any, format: str | None, options: LayerOptions) -> None:
+    """That a weight suits the recipe, which quantizes it along each of its sides."""
+    recipe = check_recipe(options.recipe)
+    if options.activation_format is not None:
+        raise ValueError(
+            f"activation_format is {options.activation_format!r}; expected None, "
+            "since recipe is given"
+        )
+    if format is not None:
+        raise TypeError(f"{name} is quantized; expected a plain tensor, since recipe is given")
+    for size in shape[-2:]:
+        check_blocks(name, size, recipe.weights)
+
+
+def _check_up_half(options: LayerOptions, t: LayerInputs) -> None:
+    if options.gate_interleave is not None or not ACTIVATIONS[options.activation].gated:
+        raise ValueError(
+            "w1 is a pair; expected one tensor, unless the activation is gated and "
+            "gate_interleave is None"
+        )
+    check_tensor("w1[1]", t.w1_up, (t.w1.dtype,), t.x.device)
+    check_shape("w1[1]", *(value_shape(w, options.w1_format, -1) for w in (t.w1_up, t.w1)))
+    if t.w1_scales is not None:
+        check_shape("w1[1].scales", t.w1_up_scales, t.w1_scales.shape)
+    if t.b1 is not None or t.b1_up is not None:
+        check_tensor("b1", t.b1, FLOATS)
+        check_tensor("b1[1]", t.b1_up, FLOATS, t.x.device)
+        check_shape("b1[1]", t.b1_up, t.b1.shape)
 
 
 def check_first_projection(
@@ -88,15 +123,17 @@ def check_first_projection(
     if experts and inputs.w1.shape[0] == 0:
         raise ValueError(f"w1 has shape {tuple(inputs.w1.shape)}; expected at least one expert")
     activation = check_activation(options.activation, options.gate_interleave)
+    if inputs.w1_up is not None:
+        _check_up_half(options, inputs)
     name = f"x @ {argument_name(layer, 'w1')}.T"
-    return check_gate_width(name, inputs.w1.shape[-2], activation, options.gate_interleave)
+    return check_gate_width(name, inputs.preact_width, activation, options.gate_interleave)
 
 
 def activated_width(options: LayerOptions, inputs: LayerInputs) -> int:
-    return inputs.w1.shape[-2] // (2 if ACTIVATIONS[options.activation].gated else 1)
+    return inputs.preact_width // (2 if ACTIVATIONS[options.activation].gated else 1)
 
 
 def results(options: LayerOptions, t: LayerInputs, width: int) -> list[Any]:
     """The shapes and dtypes of the output, and of a preactivation with a row for each of x's."""
     leading, dtype = t.x.shape[:-1], compute_dtype(options, t.x)
-    return [((*leading, width), options.out_dtype or dtype), ((*leading, t.w1.shape[-2]), dtype)]
+    return [((*leading, width), options.out_dtype or dtype), ((*leading, t.preact_width), dtype)]

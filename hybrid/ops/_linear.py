@@ -15,7 +15,7 @@ from hybrid._plan.layers.layer import Layer, LayerInputs, LayerOptions
 from hybrid.activation import Activation, activation_name
 from hybrid.quantized import QuantizedTensor
 
-from ._layer import run_layer
+from ._layer import Pair, run_layer
 from ._layer_checks import (
     activated_width,
     check_first_projection,
@@ -33,6 +33,7 @@ def linear(
     activation: str | Activation | None = None,
     gate_interleave: int | None = None,
     activation_format: str | None = None,
+    recipe: str | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     fuse_wgrad_accumulation: bool = False,
@@ -51,6 +52,8 @@ def linear(
         activation, gate_interleave: as in `gemm_act`. A gated activation halves the width.
         activation_format: a format, such as "fp8_1x128", to which x is quantized for a quantized
             weight. By default only the weight is quantized.
+        recipe: "fp8", "fp8_16bit_wgrad" or "mxfp8", to train in FP8. The weight may then be in
+            bf16, fp16 or fp32 whatever the dtype of x.
         out: where to write the result.
         out_dtype: bf16, fp16 or fp32; by default that of x, or bf16 if x is quantized.
         fuse_wgrad_accumulation: adds the weight's gradient to ``weight.main_grad``, in its GEMM.
@@ -62,6 +65,7 @@ def linear(
         forced_backend(backend),
         activation_format,
         sm_count,
+        recipe,
         out_dtype,
     )
     common, more = (x, None, None, weight, bias, None, None), None if out is None else {"out": out}
@@ -70,11 +74,11 @@ def linear(
 
 def mlp(
     x: Tensor | QuantizedTensor,
-    w1: Tensor | QuantizedTensor,
+    w1: Tensor | QuantizedTensor | Pair,
     w2: Tensor | QuantizedTensor,
     *,
     activation: str | Activation | None = "swiglu",
-    b1: Tensor | None = None,
+    b1: Tensor | Pair | None = None,
     b2: Tensor | None = None,
     gate_interleave: int | None = None,
     row_scale: Tensor | None = None,
@@ -82,6 +86,7 @@ def mlp(
     masked_m: Tensor | None = None,
     expected_m: int | None = None,
     activation_format: str | None = None,
+    recipe: str | None = None,
     out: Tensor | None = None,
     fuse_wgrad_accumulation: bool = False,
     sm_count: int | None = None,
@@ -95,7 +100,8 @@ def mlp(
 
     Args:
         x: (..., H).
-        w1, b1: (2I, H) and (2I,) for a gated activation, else (I, H) and (I,).
+        w1, b1: (2I, H) and (2I,) for a gated activation, else (I, H) and (I,). Or each a
+            pair (gate, up) of (I, H) and of (I,), which is read in place.
         w2, b2: (N, I) and (N,).
         row_scale: one factor for each row of x, such as its router weight.
         cu_seqlens_m: (E+1,). Rows ``cu[e]:cu[e+1]`` of x (ΣM, H) go to expert e. Weights and biases
@@ -111,6 +117,7 @@ def mlp(
         forced_backend(backend),
         activation_format,
         sm_count,
+        recipe,
     )
     extents, more = cu_seqlens_m if masked_m is None else masked_m, None
     if extents is not None or expected_m is not None:
@@ -133,17 +140,28 @@ def _with_groups(
     return options._replace(grouping=grouping, expected_m=expected_m)
 
 
+def grouped_linear(
+    options: LayerOptions, x: Tensor, weight: Tensor, bias: Any, cu: Tensor
+) -> Tensor:
+    """`linear` with no activation, on rows that are sorted as `mlp` takes them."""
+    options, common = options._replace(grouping="cu_seqlens_m"), (x, None, None, weight, bias)
+    return run_layer(_linear, options, (*common, None, None), False, {"extents": cu})
+
+
+def _experts(options: LayerOptions) -> tuple[None, ...]:
+    return () if options.grouping == "batch" else (None,)
+
+
 def _check_linear(options: LayerOptions, inputs: LayerInputs) -> None:
-    check_output_width(inputs, check_first_projection("linear", options, inputs))
+    check_output_width(inputs, check_first_projection("linear", options, inputs, _experts(options)))
 
 
 def _check_mlp(options: LayerOptions, inputs: LayerInputs) -> None:
-    grouped = options.grouping != "batch"
-    width = check_first_projection("mlp", options, inputs, (None,) if grouped else ())
+    width = check_first_projection("mlp", options, inputs, _experts(options))
     experts = tuple(inputs.w1.shape[:-2])
     check_projection("mlp", options, inputs, 2, (*experts, None, width))
     check_output_width(inputs, inputs.w2.shape[-2])
-    if grouped:
+    if experts:
         check_tensor(options.grouping, inputs.extents, INDICES, inputs.x.device)
         masked = options.grouping == "masked_m"
         check_shape(options.grouping, inputs.extents, experts if masked else (experts[0] + 1,))
@@ -151,12 +169,17 @@ def _check_mlp(options: LayerOptions, inputs: LayerInputs) -> None:
 
 
 def _linear_results(options: LayerOptions, t: LayerInputs) -> list[Any]:
-    return results(options, t, activated_width(options, t))[: 2 if options.activation else 1]
+    count = 2 if options.activation else 1
+    return results(options, t, activated_width(options, t))[:count] + _groups(t)
 
 
 def _mlp_results(options: LayerOptions, t: LayerInputs) -> list[Any]:
+    return results(options, t, t.w2.shape[-2]) + _groups(t)
+
+
+def _groups(t: LayerInputs) -> list[Any]:
     sizes = () if t.extents is None else (t.w1.shape[0] + 1, table_size(t.w1.shape[0]))
-    return results(options, t, t.w2.shape[-2]) + [((size,), torch.int32) for size in sizes]
+    return [((size,), torch.int32) for size in sizes]
 
 
 _linear = differentiable(

@@ -19,7 +19,7 @@ from hybrid._plan.layers.moe import plan_moe, plan_moe_backward
 from hybrid.activation import Activation, activation_name
 from hybrid.quantized import QuantizedTensor
 
-from ._layer import run_layer
+from ._layer import Pair, run_layer
 from ._layer_checks import check_first_projection, check_output_width, check_projection, results
 from ._routing import check_choices
 
@@ -28,16 +28,17 @@ def moe(
     x: Tensor | QuantizedTensor,
     topk_ids: Tensor,
     topk_weights: Tensor,
-    w1: Tensor | QuantizedTensor,
+    w1: Tensor | QuantizedTensor | Pair,
     w2: Tensor | QuantizedTensor,
     *,
     activation: str | Activation | None = "swiglu",
-    b1: Tensor | None = None,
+    b1: Tensor | Pair | None = None,
     b2: Tensor | None = None,
     gate_interleave: int | None = None,
     group: "torch.distributed.ProcessGroup | None" = None,
     expert_map: Tensor | None = None,
     activation_format: str | None = None,
+    recipe: str | None = None,
     out: Tensor | None = None,
     fuse_wgrad_accumulation: bool = False,
     sm_count: int | None = None,
@@ -54,6 +55,7 @@ def moe(
         topk_ids: (..., k), int32 or int64. An id outside [0, E) adds nothing.
         topk_weights: (..., k), in bf16, fp16 or fp32 whatever the dtype of `x`.
         w1, b1: (E, 2I, H) and (E, 2I) for a gated activation, else (E, I, H) and (E, I).
+            Or each a pair (gate, up).
         w2, b2: (E, H, I) and (E, H). Either weight may be a transposed view.
         group: a process group over which the experts are spread. Each rank passes its own tokens
             and its equal, consecutive share of the experts, and ids are global.
@@ -65,6 +67,7 @@ def moe(
         forced_backend(backend),
         activation_format,
         sm_count,
+        recipe,
     )
     op, common, more = _moe, (x, topk_weights, topk_ids, w1, b1, w2, b2), None
     if group is not None or out is not None or expert_map is not None:
@@ -90,7 +93,7 @@ def _across(group: Any, options: LayerOptions, inputs: LayerInputs) -> Tensor:
     from hybrid._autograd.expert_parallel import run_across  # it imports the slow compiler
 
     _check(options, inputs)
-    parameters = (inputs.w1, inputs.b1, inputs.w2, inputs.b2)
+    parameters = (inputs.w1, inputs.b1, inputs.w1_up, inputs.b1_up, inputs.w2, inputs.b2)
     result = run_across(group, run, *tokens, parameters, options.backend)
     return result if inputs.out is None else inputs.out.copy_(result)
 
@@ -107,9 +110,9 @@ def _check(options: LayerOptions, inputs: LayerInputs) -> None:
 
 def _results(options: LayerOptions, t: LayerInputs) -> list[Any]:
     rows = t.topk_ids.numel() if options.sorted_rows is None else options.sorted_rows
-    (out, (_, dtype)), (experts, n, _) = results(options, t, t.w2.shape[1]), t.w1.shape
+    (out, (_, dtype)), experts = results(options, t, t.w2.shape[1]), t.w1.shape[0]
     routing = (t.topk_ids.shape, (experts + 1,), (table_size(experts),), (rows,))
-    return [out, ((rows, n), dtype), *[(shape, torch.int32) for shape in routing]]
+    return [out, ((rows, t.preact_width), dtype), *[(shape, torch.int32) for shape in routing]]
 
 
 _moe = differentiable(Layer("moe", _check, _results, plan_moe, plan_moe_backward))

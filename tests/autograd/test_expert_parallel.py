@@ -26,17 +26,17 @@ def whole_layer():
     return inputs, torch.randn(TOKENS, HIDDEN)
 
 
-def compare(group, inputs, grad, ends, wrap=lambda op: op, trained=None, ask=False):
+def compare(group, inputs, grad, ends, wrap=lambda op: op, trained=None, ask=False, **how):
     """Rank r has the tokens up to ``ends[r]``. With `ask`, gradients come from autograd.grad."""
     rank, share = group.rank(), EXPERTS // group.size()
     tokens = slice([0, *ends][rank], ends[rank])
     mine = dict.fromkeys(BY_TOKEN, tokens)
     mine |= dict.fromkeys(BY_EXPERT, slice(rank * share, (rank + 1) * share))
     local = {name: tensor[mine[name]] for name, tensor in inputs.items()}
-    expected = evaluate(ops.moe, inputs, grad)
+    expected = evaluate(partial(ops.moe, **how), inputs, grad)
     for name in ("x", "topk_weights", *BY_EXPERT) if trained is None else trained:
         local[name].requires_grad_()
-    out = wrap(partial(ops.moe, group=group))(**local)
+    out = wrap(partial(ops.moe, group=group, **how))(**local)
     leaves = {name: tensor for name, tensor in local.items() if tensor.requires_grad}
     if ask:
         grads = torch.autograd.grad(out, list(leaves.values()), grad[tokens])
@@ -58,6 +58,7 @@ def scenarios(group):
     uneven = [7, 30, 31, TOKENS][-ranks:]
     compare(group, inputs, grad, uneven)
     compare(group, inputs, grad, uneven, checkpointed)
+    compare(group, inputs, grad, uneven, recipe="fp8")
 
     # Rank 0 has no tokens, and then also nothing that it wants a gradient for.
     compare(group, inputs, grad, [0, *uneven[1:]])

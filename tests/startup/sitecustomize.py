@@ -1,4 +1,4 @@
-"""Patches two faults of Triton's interpreter, when a process imports it.
+"""Patches three faults of Triton's interpreter, when a process imports it.
 
 `tests/conftest.py` puts this folder on PYTHONPATH, so Python runs this file at the start of every
 process that a test starts. It imports nothing of Triton's itself.
@@ -32,12 +32,28 @@ def patch_comparisons(interpreter):
     interpreter.InterpreterBuilder.binary_op = binary_op
 
 
+def patch_bf16_dot(interpreter):
+    """It multiplies the bits of bf16 operands as integers."""
+    original, tl = interpreter.InterpreterBuilder.create_dot, interpreter.tl
+
+    def widened(x):
+        if x.dtype.scalar != tl.bfloat16:
+            return x
+        return interpreter.TensorHandle((x.data.astype("uint32") << 16).view("float32"), tl.float32)
+
+    def create_dot(self, a, b, *rest):
+        return original(self, widened(a), widened(b), *rest)
+
+    interpreter.InterpreterBuilder.create_dot = create_dot
+
+
 class PatchingLoader(SourceFileLoader):
     def exec_module(self, module):
         super().exec_module(module)
         if module.triton.__version__.startswith("3.6."):
             patch_loop_bounds(module)
         patch_comparisons(module)
+        patch_bf16_dot(module)
 
 
 class InterpreterFinder:

@@ -9,6 +9,7 @@ from triton import cdiv
 
 from hybrid._core.activations import Activation
 from hybrid._core.formats import Format
+from hybrid._core.layouts import is_aligned
 from hybrid._core.memory import empty_matrix, empty_vector
 from hybrid.triton_kernels.launch import Launcher, multiple
 from hybrid.triton_kernels.quant import transposing as kernels
@@ -100,12 +101,15 @@ def quantize_dactivation(
     outputs: tuple[Any, Any, Any],
     row_sums: Tensor | None,
 ) -> None:
-    """See `dactivation_kernel`. All tensors are contiguous and aligned.
+    """See `dactivation_kernel`. `grad` and the results are contiguous and aligned.
 
     Args:
         outputs: the gradient of `preact` by rows and transposed, and the activation transposed.
     """
     (rows, width), count = grad.shape, outputs[1][0].shape[1] // TOKENS.value
+    if not (preact.is_contiguous() and is_aligned(preact)):  # as a saved-tensor hook may leave it
+        preact = preact.clone(memory_format=torch.contiguous_format)
+    row_scale = None if row_scale is None else row_scale.contiguous()
     kinds = (grad.dtype, preact.dtype, row_scale is not None and row_scale.dtype, spans is None)
     launch = _plan_dactivation(grad.get_device(), width, activation, format, *kinds)
     parts = [Parts(*each[:2]) for each in outputs]

@@ -1,4 +1,4 @@
-"""The passes of `linear` and `mlp`. The latter's rows may come sorted by expert."""
+"""The passes of `linear` and `mlp`. Their rows may come sorted by expert."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +15,8 @@ from hybrid._core.torch_internals import is_fake
 
 from .few_tokens import plan_few_tokens
 from .gradients import bias_gradient, plan_first_gradients, plan_mlp_gradients
-from .layer import Backward, Forward, LayerInputs, LayerOptions, Planner, as_inputs, compute_dtype
+from .layer import Backward, Forward, LayerInputs, LayerOptions, Planner, as_inputs
+from .pairs import with_alike_halves
 from .projection import (
     DENSE,
     Groups,
@@ -25,19 +26,26 @@ from .projection import (
     plan_projection,
     shares_scales,
 )
+from .recipe import with_recipe
 
 
+@with_recipe
 def plan_linear(planner: Planner, example: LayerInputs, keep: bool) -> Forward:
     options, prepare = planner.options, plan_input(planner, example.x)
-    dtype, weight = compute_dtype(options, example.x), example.w1
     if options.activation is None:
         formats = options.x_format or options.activation_format, options.w1_format
-        plain = plan_projection(planner, options.out_dtype or dtype, weight, *formats)
+        plain = plan_projection(planner, options.out_dtype or planner.dtype, example.w1, *formats)
+
+        def run(t: LayerInputs, groups: Groups, out: Tensor | None) -> tuple[Tensor]:
+            return (plain(prepare(t), t.w1_parts, t.b1, groups, out),)
+
+        if planner.grouped:  # for `grouped_mm`
+            return _plan_ragged(planner, run, keep)
         return lambda _, t: (plain(prepare(t), t.w1_parts, t.b1, DENSE, t.out),)
-    project = plan_activated_projection(planner, dtype, weight, keep, None, options.out_dtype)
+    project = plan_activated_projection(planner, len(example.w1), keep, None, options.out_dtype)
 
     def forward(_: LayerOptions, t: LayerInputs) -> Any:
-        preact, post = project(prepare(t), t.w1_parts, t.b1, DENSE, None, t.out)
+        preact, post = project(prepare(t), t, DENSE, t.out)
         return (post[0], preact) if keep else post[:1]
 
     return forward
@@ -47,16 +55,15 @@ def plan_projections(
     planner: Planner, example: LayerInputs, keep: bool, out_dtype: torch.dtype | None
 ) -> Callable[..., tuple[Tensor, Any]]:
     """An MLP's two GEMMs: ``(inputs, groups, out or None) -> out, preactivation if keep``."""
-    options, prepare = planner.options, plan_input(planner, example.x)
-    dtype, format = compute_dtype(options, example.x), options.activation_format
-    up = plan_activated_projection(planner, dtype, example.w1, keep, format)
+    prepare, format = plan_input(planner, example.x), planner.options.activation_format
+    up = plan_activated_projection(planner, example.preact_width, keep, format)
     # Each masked GEMM makes its own table, in a launch that can also zero rows.
     zero_padding = ("out",) if planner.masked and example.out is None else ()
-    formats = format, options.w2_format
-    down = plan_projection(planner, out_dtype or dtype, example.w2, *formats, zero_padding)
+    formats = format, planner.options.w2_format
+    down = plan_projection(planner, out_dtype or planner.dtype, example.w2, *formats, zero_padding)
 
     def run(t: LayerInputs, groups: Groups, out: Tensor | None) -> tuple[Tensor, Any]:
-        preact, hidden = up(prepare(t), t.w1_parts, t.b1, groups, t.row_scale, None)
+        preact, hidden = up(prepare(t), t, groups, None)
         in_order = groups if groups.a_idx is None else Groups(groups.extents, groups.table)
         return down(hidden, t.w2_parts, t.b2, in_order, out), preact
 
@@ -71,11 +78,31 @@ def live_rows(grouping: str, extents: Tensor, count: int) -> Tensor:
     return (rows >= extents[0]) & (rows < extents.max())
 
 
+def _plan_ragged(planner: Planner, project: Callable[..., Any], keep: bool) -> Forward:
+    """`project` is like `plan_projections`. What it keeps is followed by the `Groups`."""
+    light, zeroes_x = planner.light, shares_scales(planner)
+
+    def forward(options: LayerOptions, t: LayerInputs) -> Any:
+        rows, table = t.x.shape[0], empty_vector(t.x, table_size(len(t.w1)), torch.int32)
+        if checking_indices() and not is_fake(t.x):
+            check_offsets("cu_seqlens_m", t.extents, rows)
+        cu_seqlens = light.schedule_groups(t.extents, rows, table)
+        if zeroes_x:
+            t = t._replace(x=t.x.where(live_rows(options.grouping, cu_seqlens, rows), 0))
+        out, *kept = project(t, Groups(cu_seqlens, table), t.out)
+        if t.out is None:
+            light.zero_outside(out, cu_seqlens)
+        return (out, *kept, cu_seqlens, table) if keep else (out,)
+
+    return forward
+
+
+@with_recipe
+@with_alike_halves
 def plan_mlp(planner: Planner, example: LayerInputs, keep: bool) -> Forward:
     if few_tokens := plan_few_tokens(planner, example, keep):
         return few_tokens
     project = plan_projections(planner, example, keep, planner.options.out_dtype)
-    light, zeroes_x = planner.light, shares_scales(planner)
 
     def dense(_: LayerOptions, t: LayerInputs) -> Any:
         return project(t, DENSE, t.out)[: 2 if keep else 1]
@@ -85,19 +112,9 @@ def plan_mlp(planner: Planner, example: LayerInputs, keep: bool) -> Forward:
             check_range("masked_m", t.extents, t.x.shape[1])
         return project(t, Groups(t.extents), t.out)[:1]
 
-    def ragged(options: LayerOptions, t: LayerInputs) -> Any:
-        rows, table = t.x.shape[0], empty_vector(t.x, table_size(len(t.w1)), torch.int32)
-        if checking_indices() and not is_fake(t.x):
-            check_offsets("cu_seqlens_m", t.extents, rows)
-        cu_seqlens = light.schedule_groups(t.extents, rows, table)
-        if zeroes_x:
-            t = t._replace(x=t.x.where(live_rows(options.grouping, cu_seqlens, rows), 0))
-        out, preact = project(t, Groups(cu_seqlens, table), t.out)
-        if t.out is None:
-            light.zero_outside(out, cu_seqlens)
-        return (out, preact, cu_seqlens, table) if keep else (out,)
-
-    return masked if planner.masked else ragged if planner.grouped else dense
+    if planner.masked:
+        return masked
+    return _plan_ragged(planner, project, keep) if planner.grouped else dense
 
 
 def plan_linear_backward(
@@ -110,7 +127,7 @@ def plan_linear_backward(
 
     def backward(grad: Tensor, t: LayerInputs, kept: Sequence[Tensor]) -> LayerInputs:
         dpreact = light.dactivation(grad, kept[0], *gating) if activated else addressable(grad)
-        dx, dw1, db1 = gradients(dpreact, t, DENSE, None)
+        dx, dw1, db1, _ = gradients(dpreact, t, Groups(*kept) if planner.grouped else DENSE, None)
         return as_inputs((dx, None, None, dw1, db1))
 
     return backward
@@ -124,9 +141,9 @@ def plan_mlp_backward(
 
     def backward(grad: Tensor, t: LayerInputs, kept: Sequence[Tensor]) -> LayerInputs:
         grad, groups = addressable(grad), Groups(*kept[1:]) if planner.grouped else DENSE
-        dx, dw1, db1, dw2, dscale = gradients(grad, t, kept[0], groups, None, t.row_scale, 1.0)
+        dx, dw1, db1, up, dw2, dscale = gradients(grad, t, kept[0], groups, None, t.row_scale, 1.0)
         db2 = bias_gradient(light, grad, t.b2, groups) if needs.b2 else None
-        found = as_inputs((dx, None, None, dw1, db1, dw2, db2))
+        found = as_inputs((dx, None, None, dw1, db1, dw2, db2, *up))
         return found._replace(row_scale=dscale.to(t.row_scale.dtype)) if needs.row_scale else found
 
     return backward

@@ -13,8 +13,8 @@ from .layer import LayerInputs, LayerOptions, Planner
 
 
 class DryRun(Planner):
-    def __init__(self, options: LayerOptions, inputs: LayerInputs, tokens: int) -> None:
-        super().__init__(options, inputs, tokens)
+    def __init__(self, options: LayerOptions, inputs: LayerInputs, first: torch.Tensor) -> None:
+        super().__init__(options, inputs, first)
         self.steps: list[Decision] = []
         self.light = _LightOps(self.steps, self.light_backend, inputs.w1.device)
 

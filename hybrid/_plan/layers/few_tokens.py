@@ -23,7 +23,7 @@ def _pays(planner: Planner, up: Any, down: Any) -> bool:
     chance = min(planner.live_rows / tokens / experts, 1)  # under uniform routing
     chosen = experts * (1 - (1 - chance) ** tokens)
     multiplied = planner.live_rows * (up.n * up.k + down.n * down.k)
-    read = chosen * (up.args.w.nbytes + down.args.w.nbytes) / experts
+    read = chosen * (up.args.w.nbytes * (1 + up.pair) + down.args.w.nbytes) / experts
     return multiplied - read <= _MAX_EXCESS
 
 
@@ -35,7 +35,11 @@ def plan_few_tokens(planner: Planner, example: LayerInputs, keep: bool) -> Forwa
         return None
     if example.extents is not None or example.row_scale is not None:
         return None
-    if options.out_dtype not in (None, example.x.dtype):
+    if (
+        options.out_dtype not in (None, example.x.dtype)
+        or options.batch_invariant
+        or options.recipe
+    ):
         return None
     from hybrid._backends.triton import gemv
 
@@ -51,7 +55,8 @@ def plan_few_tokens(planner: Planner, example: LayerInputs, keep: bool) -> Forwa
         (ACTIVATIONS[options.activation], options.gate_interleave),
         (ACTIVATIONS[None], None),
     )
-    up = gemv.Projection(first(example), w1_format, x_format, *gating, combines=False)
+    pair = example.w1_up is not None
+    up = gemv.Projection(first(example), w1_format, x_format, *gating, combines=False, pair=pair)
     down = gemv.Projection(second(example.x, example), w2_format, x_format, *plain, combines=True)
     if not (gemv.takes(up) and gemv.takes(down) and _pays(planner, up, down)):
         return None
@@ -59,6 +64,7 @@ def plan_few_tokens(planner: Planner, example: LayerInputs, keep: bool) -> Forwa
     run_down = planner.launch(f"gemv {down.n}×{down.k}", gemv.plan(down))
 
     def forward(_: LayerOptions, t: LayerInputs) -> Any:
-        return (run_down(second(run_up(first(t)), t), None, t.out),)
+        hidden = run_up(first(t), first(t.up_half) if pair else None)
+        return (run_down(second(hidden, t), None, t.out),)
 
     return forward

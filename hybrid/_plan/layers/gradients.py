@@ -8,15 +8,14 @@ from torch import Tensor
 
 from hybrid._core.activations import ACTIVATIONS
 
+from . import projection, recipe
 from .layer import LayerInputs, Planner
-from .projection import (
-    DENSE,
-    Groups,
-    plan_activation_gradient,
-    plan_addressable,
-    plan_input_gradient,
-    plan_weight_gradient,
-)
+from .projection import DENSE, Groups, plan_addressable
+
+
+def _products(planner: Planner) -> Any:
+    """The module that plans backward's GEMMs."""
+    return recipe if planner.options.recipe and planner.rows else projection
 
 
 def bias_gradient(
@@ -27,28 +26,52 @@ def bias_gradient(
     return torch.empty_like(bias).copy_(light.group_sums(grad, groups.extents, groups.a_idx, scale))
 
 
+class _FirstWeight:
+    """The steps that concern w1 and b1, or one half of each."""
+
+    def __init__(self, planner: Planner, example: LayerInputs, needs: LayerInputs) -> None:
+        products, self._light, self._needs = _products(planner), planner.light, needs
+        self._operand = products.plan_gradient_operand(planner, needs.x, needs.w1)
+        self._dgrad = products.plan_input_gradient(planner, example.w1)
+        self._wgrad = products.plan_weight_gradient(planner, gathers_x=planner.routed)
+        self._addressable = needs.w1 and plan_addressable(example.x, not planner.grouped)
+
+    def through(self, dpreact: Any, t: LayerInputs, groups: Groups, dx: Any) -> tuple[Any, ...]:
+        """`dpreact` as the GEMMs take it, `dx` plus this weight's share, and b1's gradient."""
+        db1 = bias_gradient(self._light, dpreact, t.b1, groups) if self._needs.b1 else None
+        dpreact = self._operand(dpreact, groups)
+        return dpreact, self._dgrad(dpreact, t.w1_parts, groups, dx) if self._needs.x else None, db1
+
+    def gradient(self, dpreact: Any, t: LayerInputs, groups: Groups) -> Tensor | None:
+        if not self._needs.w1:
+            return None
+        return self._wgrad(dpreact, self._addressable(t.x), t.w1, t.w1_main, groups)
+
+
 def plan_first_gradients(
     planner: Planner, example: LayerInputs, needs: LayerInputs
-) -> Callable[..., tuple[Any, Any, Any]]:
-    """``(dpreact, inputs, groups, rows) ->`` the gradients of x, w1 and b1.
+) -> Callable[..., tuple[Any, ...]]:
+    """``(dpreact, inputs, groups, rows) ->`` the gradients of x, w1 and b1, and of any up halves.
 
     `rows` is routing's, or None if x is not gathered.
     """
-    light, dgrad = planner.light, plan_input_gradient(planner, example.w1)
-    wgrad = plan_weight_gradient(planner, gathers_x=planner.routed)
-    addressable = needs.w1 and plan_addressable(example.x, either_major=not planner.grouped)
+    light, first = planner.light, _FirstWeight(planner, example, needs)
+    up = example.w1_up is not None and _FirstWeight(planner, example.up_half, needs.up_half)
 
-    def run(dpreact: Tensor, t: LayerInputs, groups: Groups, rows: Any) -> tuple[Any, Any, Any]:
+    def run(dpreact: Any, t: LayerInputs, groups: Groups, rows: Any) -> tuple[Any, ...]:
         in_order = groups if rows is None else Groups(groups.extents, groups.table)
-        db1, dx = bias_gradient(light, dpreact, t.b1, in_order) if needs.b1 else None, None
-        if needs.x:  # before w1's gradient exists, since this may have the larger temporary
-            dx = dgrad(dpreact, t.w1_parts, in_order)
-            if rows is not None:
-                dx = light.combine(dx, rows, None)
-            elif groups is not DENSE:
-                light.zero_outside(dx, groups.extents)
-        dw1 = wgrad(dpreact, addressable(t.x), t.w1, t.w1_main, groups) if needs.w1 else None
-        return dx, dw1, db1
+        if up:
+            dpreact, dup = dpreact.chunk(2, 1)
+        dpreact, dx, db1 = first.through(dpreact, t, in_order, None)
+        if up:
+            dup, dx, db1_up = up.through(dup, t.up_half, in_order, dx)
+        # Before w1's gradient exists, since dx may be the larger temporary.
+        if needs.x and rows is not None:
+            dx = light.combine(dx, rows, None)
+        elif needs.x and groups is not DENSE:
+            light.zero_outside(dx, groups.extents)
+        dw1 = first.gradient(dpreact, t, groups)
+        return dx, dw1, db1, (up.gradient(dup, t.up_half, groups), db1_up) if up else ()
 
     return run
 
@@ -58,16 +81,19 @@ def plan_mlp_gradients(
 ) -> Callable[..., tuple[Any, ...]]:
     """The backward of ``alpha * (scale * act(preact)) @ w2.T``, and of what made preact.
 
-    ``(grad, inputs, preact, groups, rows, scale, alpha) ->`` the gradients of x, w1, b1 and w2,
-    and that of `scale` in fp32.
+    ``(grad, inputs, preact, groups, rows, scale, alpha) ->`` what `plan_first_gradients` gives,
+    w2's gradient, and that of `scale` in fp32.
     """
     light, first = planner.light, plan_first_gradients(planner, example, needs)
-    dact, wgrad = plan_activation_gradient(planner, example.w2), plan_weight_gradient(planner)
+    through_w2 = any(needs._replace(w2=False, b2=False, w2_main=False))
+    products = _products(planner)
+    operand = products.plan_gradient_operand(planner, through_w2, needs.w2)
+    dact = products.plan_activation_gradient(planner, example.w2, needs)
+    wgrad = products.plan_weight_gradient(planner)
     gating = ACTIVATIONS[planner.options.activation], planner.options.gate_interleave
-    through_w2 = needs.x or needs.w1 or needs.b1 or needs.topk_weights or needs.row_scale
 
     def run(
-        grad: Tensor,
+        grad: Any,
         t: LayerInputs,
         preact: Tensor,
         groups: Groups,
@@ -75,14 +101,15 @@ def plan_mlp_gradients(
         scale: Any,
         alpha: Any,
     ) -> tuple[Any, ...]:
-        dpreact = hidden = dscale = None
+        grad, dpreact, hidden, dscale = operand(grad, groups), None, None, None
         if through_w2:
             dpreact, hidden, dscale = dact(grad, t.w2_parts, preact, groups, scale, alpha)
         elif needs.w2:
             hidden = light.activation(preact, *gating)
             hidden = hidden if scale is None else hidden.mul_(scale[:, None])
         dw2 = wgrad(grad, hidden, t.w2, t.w2_main, groups, alpha) if needs.w2 else None
-        del hidden  # before the remaining gradients are allocated
-        return *first(dpreact, t, groups, rows), dw2, dscale
+        del grad, hidden  # before the remaining gradients are allocated
+        found = first(dpreact, t, groups, rows) if through_w2 else (None, None, None, ())
+        return *found, dw2, dscale
 
     return run

@@ -34,6 +34,7 @@ class LayerOptions(NamedTuple):
     backend: str | None
     activation_format: str | None = None
     sm_count: int | None = None
+    recipe: str | None = None
     out_dtype: torch.dtype | None = None
     grouping: str = "batch"  # what `extents` is: "cu_seqlens_m" or "masked_m"
     expected_m: int | None = None
@@ -41,6 +42,7 @@ class LayerOptions(NamedTuple):
     w1_format: str | None = None
     w2_format: str | None = None
     sorted_rows: int | None = None  # how many choices are not skipped, if the host knows
+    batch_invariant: bool = False
 
 
 # A matrix as a GEMM takes it: its elements and, if it is quantized, its scales and its global
@@ -62,6 +64,9 @@ class LayerInputs(NamedTuple):
     w2: Any = None
     b2: Any = None
 
+    # With ``w1=(gate, up)``, the fields of w1 and b1 hold the gate half, and UP_FIELDS the other.
+    w1_up: Any = None
+    b1_up: Any = None
     out: Any = None  # contiguous, but in `linear`. No operator takes one
     row_scale: Any = None
     extents: Any = None
@@ -71,11 +76,14 @@ class LayerInputs(NamedTuple):
     x_global: Any = None
     w1_scales: Any = None
     w1_global: Any = None
+    w1_up_scales: Any = None
+    w1_up_global: Any = None
     w2_scales: Any = None
     w2_global: Any = None
     # For fuse_wgrad_accumulation. In a call, the parameter that the weight is, or is a view or a
     # cast of. In a backward pass, that parameter's main_grad, viewed as the weight is.
     w1_main: Any = None
+    w1_up_main: Any = None
     w2_main: Any = None
 
     @property
@@ -86,8 +94,19 @@ class LayerInputs(NamedTuple):
     def w2_parts(self) -> Parts:
         return self.w2, self.w2_scales, self.w2_global
 
+    @property
+    def up_half(self) -> "LayerInputs":
+        """With the up half in the gate's place."""
+        return self._replace(**{gate: getattr(self, up) for gate, up in UP_FIELDS.items()})
+
+    @property
+    def preact_width(self) -> int:
+        return self.w1.shape[-2] * (1 if self.w1_up is None else 2)
+
 
 COMMON = 7
+WEIGHTS = ("w1", "w1_up", "w2")
+UP_FIELDS = {field.replace("_up", ""): field for field in LayerInputs._fields if "_up" in field}
 PER_TOKEN = ("x", "topk_weights", "topk_ids", "out", "row_scale", "x_scales")  # have a row for each
 _PER_TOKEN = frozenset(map(LayerInputs._fields.index, PER_TOKEN))
 _ABSENT = tuple(LayerInputs())
@@ -118,13 +137,16 @@ class Planner:
         masked: whether the rows are a batch, with the same room for each expert. They have no
             bucket, and `tokens` and `rows` say nothing.
         live_rows: how many of the rows are expected to have an expert.
+        dtype: that of the activations, or in backward of their gradients.
     """
 
-    def __init__(self, options: LayerOptions, inputs: LayerInputs, tokens: int) -> None:
+    def __init__(self, options: LayerOptions, inputs: LayerInputs, first: Tensor) -> None:
+        """`first` is x, or in backward the output's gradient."""
         self.options = options = _bucketed(options)
+        self.dtype = compute_dtype(options, first)
         self.routed, self.masked = inputs.topk_weights is not None, options.grouping == "masked_m"
         self.grouped = self.routed or options.grouping != "batch"
-        self.tokens = _capacity(tokens, self.grouped)
+        self.tokens = _capacity(first.shape[0], self.grouped)
         self.rows = self.tokens * inputs.topk_weights.shape[1] if self.routed else self.tokens
         if options.sorted_rows is not None:
             self.rows = options.sorted_rows
@@ -146,9 +168,13 @@ class Planner:
         axis: str,
         transposed: tuple[str, ...] = (),
         zero_padding: tuple[str, ...] = (),
+        padded: bool = False,
         **options: Any,
     ) -> Gemm:
-        """One whose `axis` counts rows, which may be grouped by expert."""
+        """One whose `axis` counts rows, which may be grouped by expert.
+
+        `padded` operands have one size for the whole bucket.
+        """
         activation, gate_interleave, backend, *_ = self.options
         if op != "gemm":
             options |= {"activation": activation, "gate_interleave": gate_interleave}
@@ -157,13 +183,16 @@ class Planner:
         grouping, tokens = self.options.grouping, None
         if not self.masked:
             grouping = f"cu_seqlens_{axis}" if self.grouped else "batch"
-            tokens = Tokens(axis, self.rows, self.tokens)
+            tokens = None if padded else Tokens(axis, self.rows, self.tokens)
         how = GemmOptions(op, grouping, backend, self.options.sm_count, **options)
         return Gemm(how, tokens, transposed, zero_padding)
 
     def launch(self, what: str, run: Callable[..., Tensor]) -> Callable[..., Any]:
         """A step that is a Triton launch of its own, and that `explain` calls `what`."""
         return run
+
+
+PlanForward = Callable[[Planner, LayerInputs, bool], Forward]
 
 
 class Layer(NamedTuple):
@@ -179,7 +208,7 @@ class Layer(NamedTuple):
     name: str
     check: Callable[[LayerOptions, LayerInputs], None]
     results: Callable[[LayerOptions, LayerInputs], list[tuple[Shape, torch.dtype]]]
-    plan_forward: Callable[[Planner, LayerInputs, bool], Forward]
+    plan_forward: PlanForward
     plan_backward: Callable[[Planner, LayerInputs, Tensor, LayerInputs], Backward]
 
 
@@ -277,9 +306,11 @@ def _checked_planner(
     for name, tensor in inputs._asdict().items():
         if tensor is not None:
             check_memory(argument_name(layer.name, name), tensor)
-    return Planner(options, inputs, first.shape[0])
+    return Planner(options, inputs, first)
 
 
 def argument_name(layer: str, field: str) -> str:
     """What the layer's caller calls a field of `LayerInputs`."""
-    return field.replace("w1", "weight").replace("b1", "bias") if layer == "linear" else field
+    if layer == "linear":
+        return field.replace("w1", "weight").replace("b1", "bias")
+    return field.replace("_up", "[1]")

@@ -20,9 +20,13 @@ from .dense import plan_projections
 from .few_tokens import plan_few_tokens
 from .gradients import bias_gradient, plan_mlp_gradients
 from .layer import Backward, Forward, LayerInputs, LayerOptions, Planner, as_inputs
+from .pairs import with_alike_halves
 from .projection import Groups, plan_addressable, shares_scales
+from .recipe import with_recipe
 
 
+@with_recipe
+@with_alike_halves
 def plan_moe(planner: Planner, example: LayerInputs, keep: bool) -> Forward:
     if few_tokens := plan_few_tokens(planner, example, keep):
         return few_tokens
@@ -65,15 +69,13 @@ def plan_moe_backward(
         row_scale, alpha, row_alpha = (
             _factored(scale, cu_seqlens) if factored else (scale, 1.0, 1.0)
         )
-        dx, dw1, db1, dw2, dscale = gradients(grad, t, preact, gathered, rows, row_scale, alpha)
-        db2, dweights = (
-            bias_gradient(light, grad, t.b2, gathered, scale) if needs.b2 else None,
-            None,
-        )
+        dx, dw1, db1, up, dw2, dscale = gradients(grad, t, preact, gathered, rows, row_scale, alpha)
+        db2 = bias_gradient(light, grad, t.b2, gathered, scale) if needs.b2 else None
+        dweights = None
         if needs.topk_weights:
             dscale = dscale.div_(row_alpha) if factored else dscale
             dweights = _router_gradient(light, dscale, rows, grad, t)
-        return as_inputs((dx, dweights, None, dw1, db1, dw2, db2))
+        return as_inputs((dx, dweights, None, dw1, db1, dw2, db2, *up))
 
     return backward
 
@@ -92,11 +94,12 @@ def _factored(scale: Tensor, cu_seqlens: Tensor) -> tuple[Tensor, Tensor, Tensor
     """`scale` as a factor for each row and one for each expert, and the latter for each row.
 
     An activation times a small weight can underflow in fp16, and a loss scale does not reach it. So
-    each expert's largest weight is taken out, to be applied in fp32.
+    each expert's largest weight is taken out, to be applied in fp32. As a power of two, it changes
+    no rounding.
     """
     rows = torch.arange(len(scale), dtype=cu_seqlens.dtype, device=scale.device)
     experts = torch.bucketize(rows, cu_seqlens[1:], right=True)  # one more holds the unused rows
     largest = scale.new_zeros(len(cu_seqlens)).scatter_reduce_(0, experts, scale.abs(), "amax")
-    largest = largest.nan_to_num_(1.0).clamp_(2**-40, 1.0)
+    largest = largest.nan_to_num_(1.0).clamp_(2**-40, 1.0).log2_().ceil_().exp2_()
     by_row = largest[experts]
     return scale / by_row, largest[:-1], by_row

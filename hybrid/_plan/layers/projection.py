@@ -28,7 +28,7 @@ class Groups(NamedTuple):
 
 DENSE = Groups()
 _NOTHING = (None, None, None)
-_WEIGHT = ("b", "b_scales", "b_zeros")  # the operands that forward reads transposed
+WEIGHT = ("b", "b_scales", "b_zeros")  # the operands that forward reads transposed
 
 
 def plan_addressable(example: Tensor, either_major: bool) -> Callable[[Tensor], Tensor]:
@@ -59,7 +59,7 @@ def _empty_batch(like: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tens
     return like.new_empty((*like.shape[:-1], cols), dtype=dtype)
 
 
-def _empty_parts(like: Tensor, shape: tuple[int, ...], format: Format) -> Parts:
+def empty_parts(like: Tensor, shape: tuple[int, ...], format: Format) -> Parts:
     parts = [like.new_empty(size, dtype=dtype) for size, dtype in format.parts(shape)]
     return parts[0], parts[1], parts[2] if format.two_level else None
 
@@ -75,7 +75,7 @@ def plan_input(planner: Planner, example: Tensor) -> Callable[[LayerInputs], Par
     format = FORMATS[options.activation_format]
 
     def quantize(t: LayerInputs) -> Parts:
-        parts = _empty_parts(t.x, t.x.shape, format)
+        parts = empty_parts(t.x, t.x.shape, format)
         light.quantize(t.x, format, True, *parts, row_counts=t.extents if masked else None)
         return parts
 
@@ -98,13 +98,21 @@ def plan_projection(
 ) -> Callable[..., Tensor]:
     """``project(a, weight, bias, groups, out or None) -> out``, where a and weight are `Parts`."""
     n, empty = weight.shape[-2], _empty_batch if planner.masked else empty_matrix
-    formats = {"a_format": a_format, "b_format": b_format}
-    gemm = planner.gemm("gemm", "m", _WEIGHT, zero_padding, out_dtype=dtype, **formats)
+    gemm = planner.gemm(
+        "gemm",
+        "m",
+        WEIGHT,
+        zero_padding,
+        out_dtype=dtype,
+        a_format=a_format,
+        b_format=b_format,
+        batch_invariant=planner.options.batch_invariant,
+    )
 
     def project(a: Parts, b: Parts, bias: Any, groups: Groups, out: Tensor | None) -> Tensor:
         if out is None:
             out = empty(a[0], a[0].shape[0], n, dtype)
-        gemm(_operands(a, b, bias, groups, out))
+        gemm(operands(a, b, bias, groups, out))
         return out
 
     return project
@@ -112,45 +120,51 @@ def plan_projection(
 
 def plan_activated_projection(
     planner: Planner,
-    dtype: torch.dtype,
-    weight: Tensor,
+    n: int,
     keep: bool,
     quantize_to: str | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Callable[..., tuple[Tensor | None, Parts]]:
-    """``project(a, w1, bias, groups, row_scale, out) ->`` preactivation if `keep`, activation.
+    """``project(a, inputs, groups, out) ->`` preactivation (`n` wide) if `keep`, activation.
 
     The activation is `Parts`, of `out` if that is not None, and in `out_dtype` if that is given.
     """
-    options, n = planner.options, weight.shape[-2]
+    options, dtype = planner.options, planner.dtype
     width = n // 2 if ACTIVATIONS[options.activation].gated else n
     empty, out_dtype = _empty_batch if planner.masked else empty_matrix, out_dtype or dtype
     gemm = planner.gemm(
         "gemm_act",
         "m",
-        _WEIGHT,
+        WEIGHT,
         out_dtype=dtype,
         a_format=options.x_format or options.activation_format,
         b_format=options.w1_format,
         quantize_to=quantize_to,
+        batch_invariant=options.batch_invariant,
     )
 
-    def project(a: Parts, b: Parts, bias: Any, groups: Groups, row_scale: Any, out: Any) -> Any:
+    def project(a: Parts, t: LayerInputs, groups: Groups, out: Tensor | None) -> Any:
         like = a[0]
         rows = (like if groups.a_idx is None else groups.a_idx).shape[0]
         preact = empty_matrix(like, rows, n, dtype) if keep else None
         if quantize_to:
             shape = (rows, *like.shape[1:-1], width)
-            hidden = _empty_parts(like, shape, FORMATS[quantize_to])
+            hidden = empty_parts(like, shape, FORMATS[quantize_to])
         else:
             hidden = empty(like, rows, width, out_dtype) if out is None else out, None, None
-        gemm(_operands(a, b, bias, groups, preact, hidden, row_scale=row_scale))
+        x = operands(a, t.w1_parts, t.b1, groups, preact, hidden, None, t.row_scale)
+        gemm(x if t.w1_up is None else _with_up_half(x, t))
         return preact, hidden
 
     return project
 
 
-def _operands(
+def _with_up_half(x: Operands, t: LayerInputs) -> Operands:
+    extra = extra_operand("b_up", t.w1_up_global)
+    return x._replace(b_up=t.w1_up, b_scales_up=t.w1_up_scales, bias_up=t.b1_up, **extra)
+
+
+def operands(
     a: Parts,
     b: Parts,
     bias: Any,
@@ -183,6 +197,16 @@ def _operands(
     )
 
 
+def plan_gradient_operand(
+    planner: Planner, through_weight: bool, of_weight: bool
+) -> Callable[[Any, Groups], Any]:
+    """``(grad, groups) ->`` the gradient as the GEMMs below take it.
+
+    The flags say whether it is multiplied by the weight, and gives the weight's gradient.
+    """
+    return lambda grad, groups: grad
+
+
 def _plan_through_weight(planner: Planner, op: str, weight: Tensor, format: str | None) -> Any:
     """The GEMM that multiplies a gradient by `weight`, and the width of that product."""
     gemm = planner.gemm(op, "m", b_format=format, b_blocks_along_n=format is not None)
@@ -190,12 +214,12 @@ def _plan_through_weight(planner: Planner, op: str, weight: Tensor, format: str 
 
 
 def plan_input_gradient(planner: Planner, w1: Tensor) -> Callable[..., Tensor]:
-    """``(grad, w1, groups) -> grad @ w1``, where w1 is `Parts`. Nothing is gathered."""
+    """``(grad, w1, groups, c) -> grad @ w1``, added to c if there is one. w1 is `Parts`."""
     gemm, width = _plan_through_weight(planner, "gemm", w1, planner.options.w1_format)
 
-    def run(grad: Tensor, weight: Parts, groups: Groups) -> Tensor:
-        out = empty_matrix(grad, grad.shape[0], width, grad.dtype)
-        gemm(_operands((grad, None, None), weight, None, groups, out))
+    def run(grad: Tensor, weight: Parts, groups: Groups, c: Tensor | None) -> Tensor:
+        out = empty_matrix(grad, grad.shape[0], width, grad.dtype) if c is None else c
+        gemm(operands((grad, None, None), weight, None, groups, out, _NOTHING, c))
         return out
 
     return run
@@ -216,14 +240,21 @@ def plan_weight_gradient(planner: Planner, gathers_x: bool = False) -> Callable[
             return torch.zeros_like(weight) if main is None else None
         a, b = (x, grad) if gathers_x else (grad, x)  # only a can be gathered
         out = empty_like(weight) if main is None else main
-        gemm(_operands((a, None, None), (b, None, None), None, groups, out, c=main, alpha=alpha))
+        gemm(operands((a, None, None), (b, None, None), None, groups, out, c=main, alpha=alpha))
         return out if main is None else None
 
     return run
 
 
+def empty_activation_gradient(preact: Tensor, width: int, scale: Any) -> tuple[Tensor, Tensor, Any]:
+    """Room for the gradient of `preact`, the activation, and the gradient of any `scale`."""
+    (rows, n), dtype = preact.shape, preact.dtype
+    dscale = None if scale is None else empty_vector(preact, rows, torch.float32)
+    return empty_matrix(preact, rows, n, dtype), empty_matrix(preact, rows, width, dtype), dscale
+
+
 def plan_activation_gradient(
-    planner: Planner, w2: Tensor
+    planner: Planner, w2: Tensor, needs: LayerInputs
 ) -> Callable[..., tuple[Tensor, Tensor, Any]]:
     """``(grad, w2, preact, groups, row_scale, alpha) ->`` as `gemm_dact`, where w2 is `Parts`."""
     gemm, width = _plan_through_weight(planner, "gemm_dact", w2, planner.options.w2_format)
@@ -231,11 +262,9 @@ def plan_activation_gradient(
     def run(
         grad: Tensor, weight: Parts, preact: Tensor, groups: Groups, scale: Any, alpha: Any
     ) -> tuple[Tensor, Tensor, Any]:
-        (rows, n), dtype = preact.shape, grad.dtype
-        dpreact, hidden = empty_matrix(grad, rows, n, dtype), empty_matrix(grad, rows, width, dtype)
-        dscale = None if scale is None else empty_vector(grad, rows, torch.float32)
+        dpreact, hidden, dscale = empty_activation_gradient(preact, width, scale)
         epilogue = dpreact, (hidden, None, None), preact, scale, dscale, alpha
-        gemm(_operands((grad, None, None), weight, None, groups, *epilogue))
+        gemm(operands((grad, None, None), weight, None, groups, *epilogue))
         return dpreact, hidden, dscale
 
     return run

@@ -71,6 +71,10 @@ def _tracked(values: Tensor, anywhere: bool) -> Tensor:
 
 
 @torch.compiler.disable(reason="expert parallelism reads message sizes on the host")
+def uncompiled(function: Callable[..., Tensor], *args: Any) -> Tensor:
+    return function(*args)
+
+
 def run_across(
     group: dist.ProcessGroup,
     run: Callable[[Tensor, Tensor, Tensor, int], Tensor],

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from hybrid._autograd.layer import differentiable
+from hybrid._autograd.layer import Differentiable, differentiable
 from hybrid._core.call import value_shape
 from hybrid._core.checks import check_tensor
 from hybrid._core.operands import INDICES
@@ -69,11 +68,15 @@ def moe(
         sm_count,
         recipe,
     )
-    op, common, more = _moe, (x, topk_weights, topk_ids, w1, b1, w2, b2), None
+    common, more = (x, topk_weights, topk_ids, w1, b1, w2, b2), None
     if group is not None or out is not None or expert_map is not None:
         more = {"out": out, "expert_map": expert_map}
-        op = op if group is None else op._replace(call=partial(_across, group))
-    return run_layer(op, options, common, fuse_wgrad_accumulation, more)
+    if group is None:
+        return run_layer(_moe, options, common, fuse_wgrad_accumulation, more)
+    from hybrid._autograd.expert_parallel import uncompiled  # it imports the slow compiler
+
+    op = Differentiable(_moe.layer, _moe.apply, partial(_across, group))
+    return uncompiled(run_layer, op, options, common, fuse_wgrad_accumulation, more)
 
 
 def _across(group: Any, options: LayerOptions, inputs: LayerInputs) -> Tensor:
@@ -88,9 +91,9 @@ def _across(group: Any, options: LayerOptions, inputs: LayerInputs) -> Tensor:
 
     tokens = inputs.x, inputs.topk_ids, inputs.topk_weights
     # Fake tensors cannot be sent. `explain` shows what a rank does with those that it receives.
-    if not is_compiling() and active_fake_mode():
+    if active_fake_mode():
         return run(*tokens)
-    from hybrid._autograd.expert_parallel import run_across  # it imports the slow compiler
+    from hybrid._autograd.expert_parallel import run_across
 
     _check(options, inputs)
     parameters = (inputs.w1, inputs.b1, inputs.w1_up, inputs.b1_up, inputs.w2, inputs.b2)

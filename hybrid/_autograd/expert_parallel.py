@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from hybrid import _backends
 from hybrid._core.device import on_device
@@ -76,7 +77,7 @@ def uncompiled(function: Callable[..., Tensor], *args: Any) -> Tensor:
 
 
 def run_across(
-    group: dist.ProcessGroup,
+    group: dist.ProcessGroup | DeviceMesh,
     run: Callable[[Tensor, Tensor, Tensor, int], Tensor],
     x: Tensor,
     ids: Tensor,
@@ -85,8 +86,14 @@ def run_across(
     backend: str | None,
 ) -> Tensor:
     """`moe` over `group`, given ``run(x, local_ids, weights, kept)`` for this rank's experts."""
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(f"group is {group}; expected one of its dimensions, as in mesh['ep']")
+        group = group.get_group()
     if not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"group is {group!r}; expected a ProcessGroup that this rank belongs to")
+        raise TypeError(
+            f"group is {group!r}; expected a ProcessGroup or DeviceMesh that this rank belongs to"
+        )
     ranks, share = group.size(), parameters[0].shape[0]
     ids = ids.where((ids >= 0) & (ids < ranks * share), -1).int()
     weights = weights.float()

@@ -25,7 +25,17 @@ def compile_time_constant(function: _Function) -> _Function:
     return function
 
 
+def is_dtensor(value: Any) -> bool:
+    """Without the slow import of `torch.distributed.tensor`."""
+    return type(value) not in PLAIN_TYPES and hasattr(value, "device_mesh")
+
+
 def check_subclass(name: str, tensor: Any) -> None:
+    if is_dtensor(tensor):
+        raise TypeError(
+            f"{name} is a DTensor; expected a plain tensor, as from to_local(). Only the layers "
+            "take DTensors, and only if their input is one too"
+        )
     if overrides_products(tensor):
         raise TypeError(
             f"{name} is a {type(tensor).__name__}, a tensor subclass whose __torch_function__ may "

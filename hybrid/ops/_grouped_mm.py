@@ -1,5 +1,6 @@
 """`grouped_mm`: PyTorch's grouped matrix product, in terms of `gemm`."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from hybrid._core.checks import check_offsets, check_shape, check_tensor
 from hybrid._core.memory import check_memory
 from hybrid._core.operands import FLOATS, INDICES
 from hybrid._core.settings import checking_indices, forced_backend
+from hybrid._core.subclasses import is_dtensor
 from hybrid._plan.layers.layer import LayerOptions
 
 from ._gemm import gemm
@@ -48,6 +50,13 @@ def grouped_mm(
         recipe: as in `linear`. The weight is b, or a if only that has 3 dimensions.
         sm_count: how many SMs the GEMMs use, in backward too; by default all.
     """
+    if type(a) is not Tensor and is_dtensor(a):
+        from ._sharding import sharded_grouped_mm  # it imports the slow torch.distributed.tensor
+
+        run = partial(
+            grouped_mm, out_dtype=out_dtype, recipe=recipe, sm_count=sm_count, backend=backend
+        )
+        return sharded_grouped_mm(run, a=a, b=b, offs=offs, bias=bias)
     if recipe is not None:
         options = LayerOptions(
             None, None, forced_backend(backend), None, sm_count, recipe, out_dtype

@@ -19,6 +19,7 @@ from hybrid._core.checks import check_tensor
 from hybrid._core.formats import FORMATS
 from hybrid._core.operands import FLOATS
 from hybrid._core.settings import is_batch_invariant
+from hybrid._core.subclasses import is_dtensor
 from hybrid._core.torch_internals import any_autocast_enabled
 from hybrid._plan.layers.dense import live_rows
 from hybrid._plan.layers.layer import WEIGHTS, LayerInputs, LayerOptions, argument_name, run_forward
@@ -45,6 +46,8 @@ def run_layer(
         fuse: `fuse_wgrad_accumulation`.
     """
     x = common[0]
+    if type(x) is not Tensor and is_dtensor(x):
+        return _on_shards(op, options, common, fuse, more)
     if getattr(x, "ndim", 2) != 2 and options.grouping == "batch":
         return _over_rows(op, options, common, fuse, more)
     if is_batch_invariant():
@@ -58,6 +61,25 @@ def run_layer(
     return _run(
         op, options, dict(zip(LayerInputs._fields, common, strict=False), **more or {}), fuse
     )
+
+
+def _on_shards(
+    op: Differentiable, options: LayerOptions, common: tuple[Any, ...], fuse: Any, more: Any
+) -> Tensor:
+    from ._sharding import sharded_layer  # it imports the slow torch.distributed.tensor
+
+    fields = dict(zip(LayerInputs._fields, common, strict=False), **more or {})
+    if fuse is not False or fields.get("out") is not None:
+        name = "out" if fuse is False else "fuse_wgrad_accumulation"
+        raise ValueError(f"{name} is given and x is a DTensor; expected local tensors with it")
+    if op.layer.name != "linear" and isinstance(fields["w1"], tuple | list):
+        fields.update(_halves(fields["w1"], fields["b1"]))
+
+    def run(local: dict[str, Any]) -> Tensor:
+        first = tuple([local.pop(name, None) for name in LayerInputs._fields[: len(common)]])
+        return run_layer(op, options, first, False, local or None)
+
+    return sharded_layer(op.layer.name, options, fields, run)
 
 
 def _over_rows(
@@ -148,7 +170,7 @@ def _halves(w1: Any, b1: Any) -> dict[str, Any]:
     gate, up = [half.format if isinstance(half, QuantizedTensor) else None for half in w1]
     if up != gate:
         raise ValueError(f"w1[1] has format {up!r}; expected {gate!r}, like w1[0]")
-    if up is None:
+    if up is None and not isinstance(w1[1], Tensor):
         check_tensor("w1[1]", w1[1], FLOATS)
     return {"w1": w1[0], "w1_up": w1[1], "b1": b1[0], "b1_up": b1[1]}
 

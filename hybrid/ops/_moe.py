@@ -12,6 +12,7 @@ from hybrid._core.checks import check_tensor
 from hybrid._core.operands import INDICES
 from hybrid._core.problem import table_size
 from hybrid._core.settings import forced_backend
+from hybrid._core.subclasses import is_dtensor
 from hybrid._core.torch_internals import active_fake_mode
 from hybrid._plan.layers.layer import Layer, LayerInputs, LayerOptions
 from hybrid._plan.layers.moe import plan_moe, plan_moe_backward
@@ -34,7 +35,7 @@ def moe(
     b1: Tensor | Pair | None = None,
     b2: Tensor | None = None,
     gate_interleave: int | None = None,
-    group: "torch.distributed.ProcessGroup | None" = None,
+    group: "torch.distributed.ProcessGroup | torch.distributed.DeviceMesh | None" = None,
     expert_map: Tensor | None = None,
     activation_format: str | None = None,
     recipe: str | None = None,
@@ -56,8 +57,8 @@ def moe(
         w1, b1: (E, 2I, H) and (E, 2I) for a gated activation, else (E, I, H) and (E, I).
             Or each a pair (gate, up).
         w2, b2: (E, H, I) and (E, H). Either weight may be a transposed view.
-        group: a process group over which the experts are spread. Each rank passes its own tokens
-            and its equal, consecutive share of the experts, and ids are global.
+        group: a process group or 1-D device mesh over which the experts are spread. Each rank
+            passes its own tokens and its equal, consecutive share of the experts. Ids are global.
         expert_map: (global experts,), int32 or int64: the index in the weights of each id, or -1.
     """
     options = LayerOptions(
@@ -70,6 +71,8 @@ def moe(
     )
     common, more = (x, topk_weights, topk_ids, w1, b1, w2, b2), None
     if group is not None or out is not None or expert_map is not None:
+        if group is not None and is_dtensor(x):
+            raise TypeError("x is a DTensor; expected this rank's tokens, since group is given")
         more = {"out": out, "expert_map": expert_map}
     if group is None:
         return run_layer(_moe, options, common, fuse_wgrad_accumulation, more)

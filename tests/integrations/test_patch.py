@@ -6,6 +6,7 @@ import pickle
 import re
 import warnings
 import weakref
+from functools import partial
 from importlib import import_module
 
 import pytest
@@ -15,7 +16,7 @@ from torch.nn.utils import parametrize
 
 import hybrid
 from hybrid.integrations.transformers import patch
-from tests import reference
+from tests import recipes, reference
 from tests.helpers import DEVICE, GPU, HALF
 from tests.ops.layers.cases import EXPERTS, HIDDEN, INNER, TOP_K
 
@@ -84,6 +85,68 @@ def test_in_16_bits_on_the_default_backend(tokens, launches):  # noqa: F811
     assert {backend == "torch" for backend, _ in launches} == {not GPU}
     for key in (key for key, value in got.items() if value.ndim > 1):
         reference.assert_accurate(*(found[key].flatten() for found in (got, exact, own)), key)
+
+
+def test_gate_and_up_are_read_in_place(launches):
+    patch(module := MLP())
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        module.eval()(rows())
+    assert {p.data_ptr() for p in module.parameters()} <= {t.data_ptr() for t in saved}
+    assert launches[0][1].layouts.b_up is not None
+
+
+# An activation that the reference knows, and halves that are whole blocks, as its one matrix's are.
+PLAIN = {"activation_function": "gelu_pytorch_tanh", "inner": 128}
+PLAIN["shared_expert_intermediate_size"] = 128
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe"),
+    [("llama", "fp8"), ("qwen2_moe", "fp8"), ("gpt2", "mxfp8"), ("gpt_oss", "fp8_16bit_wgrad")],
+)
+def test_a_recipe(family, recipe, tokens, monkeypatch):  # noqa: F811
+    """Against the same model with the recipe's layers in plain PyTorch."""
+    monkeypatch.setattr("hybrid.integrations.transformers._patch.SMALLEST_LINEAR", 64)
+    model = build(family, "eager", HALF, **FAMILIES[family][0] | PLAIN).eval()
+    report, calls = patch(model, recipe), []
+    assert all(how.endswith(f"recipe={recipe!r}") for how in report.moved.values())
+    assert report.left["lm_head"] == "it is the LM head"
+    assert not [name for name in report.moved if re.search(r"router|gate$", name)]
+
+    def checked(name, op):
+        def run(x, *routing, **plan):
+            calls.append(f"ops.{name}, recipe={plan['recipe']!r}")
+            out = op(x, *routing, **plan)
+            wide = {key: widened(value) for key, value in plan.items()}
+            model = partial(getattr(recipes, name), widened(x).flatten(0, -2), *routing)
+            exact, expected = model(**wide | {"recipe": None}), model(**wide)
+            assert (out.flatten(0, -2) - expected).norm() < 0.6 * (exact - expected).norm()
+            return out
+
+        return run
+
+    for name in ("linear", "mlp", "moe"):
+        monkeypatch.setattr(hybrid.ops, name, checked(name, getattr(hybrid.ops, name)))
+    got = results(model, tokens)
+    assert sorted(calls) == sorted(report.moved.values())
+    assert all(value.isfinite().all() and value.any() for value in got.values())
+
+
+def widened(value):
+    if isinstance(value, tuple):
+        value = torch.cat(value)
+    return value.detach().double() if torch.is_tensor(value) else value
+
+
+def test_a_recipe_that_does_not_fit_leaves_the_module_and_a_wrong_one_the_model():
+    odd = nn.Sequential(nn.Linear(HIDDEN, 40), nn.GELU(), nn.Linear(40, HIDDEN))
+    model = nn.ModuleDict({"plain": MLP(), "odd": type("OddMLP", (nn.Sequential,), {})(*odd)})
+    with pytest.raises(ValueError, match="recipe is 'fp4'"):
+        patch(model, "fp4")
+    assert type(model.plain) is MLP
+    report = patch(model, "mxfp8")
+    assert list(report.moved) == ["plain"] and "a weight has 40 values" in report.left["odd"]
 
 
 def module_of(path, *args, **settings):
@@ -252,11 +315,14 @@ def test_a_patched_module_is_freed_at_once():
         gc.enable()
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gpt2", "llama4_text"])
-def test_patched_modules_compile_whole(family, launches):
+@pytest.mark.parametrize(
+    ("family", "recipe"),
+    [("gemma2", None), ("gpt2", None), ("llama4_text", None), ("llama", "fp8")],
+)
+def test_patched_modules_compile_whole(family, recipe, launches):
     torch.compiler.reset()
     model = build(family, "eager", HALF, **FAMILIES[family][0]).eval()
-    module = model.get_submodule(next(iter(patch(model).moved)))
+    module = model.get_submodule(next(iter(patch(model, recipe).moved)))
     x = rows().detach().to(DEVICE, HALF)
     got = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")(x)
     assert fused_calls(launches) == FAMILIES[family][1]

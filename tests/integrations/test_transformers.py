@@ -26,13 +26,13 @@ MODELS = {
 VOCABULARY = 64
 
 
-def build(name, implementation="hybrid", dtype=torch.float32, **overrides):
+def build(name, implementation="hybrid", dtype=torch.float32, inner=INNER, **overrides):
     hybrid.integrations.transformers.register()
     config = transformers.AutoConfig.for_model(
         name,
         vocab_size=VOCABULARY,
         hidden_size=HIDDEN,
-        intermediate_size=INNER,
+        intermediate_size=inner,
         num_experts_per_tok=TOP_K,
         num_hidden_layers=2,
         num_attention_heads=2,

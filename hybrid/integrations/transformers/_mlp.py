@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -61,13 +60,14 @@ def plan_mlp(module: Any) -> dict[str, Any] | str:
         return "its weights differ in dtype"
     if (biases[0] is None) != (biases[-2] is None):
         return "only one of its gate and up has a bias"
-    plan = {"w1": PAIR(weights[:-1]), "b1": PAIR(biases[:-1]), "w2": weights[-1], "b2": biases[-1]}
+    plan = {"w1": _first(weights), "b1": _first(biases), "w2": weights[-1], "b2": biases[-1]}
     plan |= {"activation": traced.activation, "gate_interleave": traced.gate_interleave}
     return plan | {"dropout": traced.dropout}
 
 
-def PAIR(p: Any) -> Any:  # TEMPORARY
-    return p[0] if len(p) == 1 or p[0] is None else torch.cat(p)
+def _first(parts: list[Any]) -> Any:
+    """The weight or bias of all projections but the last: one tensor, None, or (gate, up)."""
+    return parts[0] if len(parts) == 2 or parts[0] is None else (parts[0], parts[1])
 
 
 def run_mlp(module: Any, plan: dict[str, Any], x: Tensor) -> Tensor:

@@ -61,11 +61,7 @@ def _plan_dbrx(experts: Any) -> Plan | str:
         return "its weights are wrapped"
     traced = trace_gate(_dbrx_gate, settings(glu, _dbrx_gate), True)
     gate, up, down = (w.unflatten(0, (experts.num_experts, -1)) for w in (glu.w1, glu.v1, glu.w2))
-    return traced.refusal or {
-        "w1": torch.cat((gate, up), 1),
-        "w2": down.mT,
-        "activation": traced.activation,
-    }  # TEMPORARY
+    return traced.refusal or {"w1": (gate, up), "w2": down.mT, "activation": traced.activation}
 
 
 def _run_dbrx(experts: Any, plan: Plan, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

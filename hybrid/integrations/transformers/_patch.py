@@ -14,6 +14,9 @@ from torch import nn
 from torch.compiler import is_compiling
 from torch.nn.utils.parametrize import is_parametrized
 
+from hybrid._core.formats import check_blocks
+from hybrid._core.recipes import RECIPES, check_recipe
+
 from ._experts import in_registry, plan_experts, run_experts
 from ._mlp import hook_refusal, plan_linear, plan_mlp, run_linear, run_mlp, weight_layout
 from ._other_experts import OTHER_EXPERTS
@@ -50,10 +53,8 @@ class _Patched:
         if adapter.op != "linear" or self._recipe:
             inputs = [*args, *[kwargs[n] for n in adapter.parameters[len(args) :] if n in kwargs]]
             usual = len(inputs) == len(adapter.parameters) == len(args) + len(kwargs)
-            plan = _plan(adapter, self) if usual else "it is given further arguments"
+            plan = _plan(adapter, self, self._recipe) if usual else "it is given further arguments"
             if not isinstance(plan, str):
-                if self._recipe and "activation_format" not in plan:
-                    plan["recipe"] = self._recipe
                 return adapter.run(self, plan, *inputs)
             if not is_compiling():
                 message = f"{type(self).__name__} runs its own code, and not hybrid's: {plan}"
@@ -64,11 +65,25 @@ class _Patched:
         return _new_patched, (self._unpatched,), self.__getstate__()
 
 
-def _plan(adapter: _Adapter, module: Any) -> Any:
+def _plan(adapter: _Adapter, module: Any, recipe: str | None) -> Any:
     for name, child in () if adapter.calls_children else module._modules.items():
         if child is not None and (refusal := hook_refusal(name, child)):
             return refusal
-    return adapter.plan(module)
+    plan = adapter.plan(module)
+    if recipe is None or isinstance(plan, str) or "activation_format" in plan:
+        return plan
+    return _with_recipe(plan, recipe)
+
+
+def _with_recipe(plan: dict[str, Any], recipe: str) -> Any:
+    first = plan.get("w1", plan.get("weight"))
+    weights = [first[0] if isinstance(first, tuple) else first, plan.get("w2")]
+    try:
+        for size in [size for w in weights if w is not None for size in w.shape[-2:]]:
+            check_blocks("a weight", size, RECIPES[recipe].weights)
+    except ValueError as error:
+        return str(error)
+    return plan | {"recipe": recipe}
 
 
 def _new_patched(kind: type) -> Any:
@@ -142,6 +157,8 @@ def patch(model: nn.Module, recipe: str | None = None) -> Report:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model has type {type(model).__name__}; expected a torch.nn.Module")
+    if recipe is not None:
+        check_recipe(recipe)
     modules: dict[str, Any] = dict(model.named_modules())
     getters = (getattr(type(m), "get_output_embeddings", None) for m in modules.values())
     heads = [get(m) for get, m in zip(getters, modules.values(), strict=True) if get]
@@ -157,21 +174,18 @@ def patch(model: nn.Module, recipe: str | None = None) -> Report:
             refusal = "its forward was replaced"
         elif op == "linear":
             refusal = _linear_refusal(name, module, modules[above], heads)
-        plan = refusal or _plan(adapter, module)  # type: ignore[arg-type]
+        plan = refusal or _plan(adapter, module, recipe)  # type: ignore[arg-type]
         # Such a part has no row. It is patched in case the whole later has to run its own code.
         is_part = op == "linear" or kind.__name__.endswith("Experts")
         is_part &= (above or type(model).__name__) in report.moved
         if not isinstance(plan, str):
             chosen.append(module)
             if not is_part:
-                trained = recipe and "activation_format" not in plan
-                report.moved[label] = f"ops.{op}" + (f", recipe={recipe!r}" if trained else "")
+                report.moved[label] = f"ops.{op}" + f", recipe={recipe!r}" * ("recipe" in plan)
         elif not is_part and (op != "mlp" or _LOOKS_MOVABLE.search(kind.__name__)):
             report.left[label] = plan
     for name, how in report.moved.items():
-        if not how.startswith(
-            "ops.linear"
-        ):  # its parent is a block around it, such as an MoE layer
+        if not how.startswith("ops.linear"):  # its parent is a block, such as an MoE layer
             report.left.pop(name.rpartition(".")[0], None)
     if not chosen:
         details = f":\n{report}" if report.left else ""

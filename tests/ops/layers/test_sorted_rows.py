@@ -19,12 +19,12 @@ from .cases import EXPERTS, HIDDEN, TOKENS, check, evaluate, mlp_inputs, normal
 OFFSETS = [2, 3, 3, 47, 60, TOKENS - 4]
 
 
-def grouped(x, w1, w2, *, cu_seqlens_m, row_scale=None, b1=None, b2=None, **options):
+def grouped(x, w1, w2, *, cu_seqlens_m, row_scale=None, b1=None, b2=None, mlp=cases.mlp, **options):
     out = x.new_zeros(len(x), w2.shape[1])
     for e, rows in enumerate(map(slice, cu_seqlens_m[:-1].tolist(), cu_seqlens_m[1:].tolist())):
         own = {"row_scale": (row_scale, rows), "b1": (b1, e), "b2": (b2, e)}
         own = {name: t[index] for name, (t, index) in own.items() if t is not None}
-        out[rows] = cases.mlp(x[rows], w1[e], w2[e], **own, **options)
+        out[rows] = mlp(x[rows], w1[e], w2[e], **own, **options)
     return out
 
 
@@ -70,10 +70,11 @@ def test_no_rows():
     assert got["out"].shape == (0, HIDDEN) and not any(t.any() for t in got.values())
 
 
-def test_only_the_preactivation_and_the_table_are_kept():
+@pytest.mark.parametrize("recipe", [None, "fp8"])
+def test_only_the_preactivation_and_the_table_are_kept(recipe):
     inputs, saved = grouped_inputs(), []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-        ops.mlp(**inputs | {"w1": inputs["w1"].requires_grad_()})
+        ops.mlp(**inputs | {"w1": inputs["w1"].requires_grad_()}, recipe=recipe)
     given = {t.data_ptr() for t in inputs.values()}
     kept = [tuple(t.shape) for t in saved if t.data_ptr() not in given and t.is_floating_point()]
     assert kept == [(TOKENS, inputs["w1"].shape[1])]

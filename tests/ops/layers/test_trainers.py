@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from hybrid import ops
-from tests import reference
+from tests import recipes, reference
 from tests.helpers import DEVICE, HALF, Guard, assert_same_bits, indices, randn
 
 from . import cases
@@ -137,6 +137,51 @@ def test_a_frozen_weight_needs_no_main_grad_and_no_rows_add_nothing():
     before = main_grads(weights)
     ops.mlp(**inputs | weights, fuse_wgrad_accumulation=True).sum().backward()
     assert_same_bits(weights["w2"].main_grad, before["w2"])
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("recipe", recipes.RECIPES)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_main_grad_and_sm_count_with_a_recipe(layer, recipe, launches):
+    """It gains the gradient that fp32 weights with the same values would get."""
+    op, _, make = LAYERS[layer]
+    inputs, op = make(hidden=128, inner=128), partial(op, recipe=recipe, sm_count=6)
+    weights, grad = with_main_grads(inputs), torch.randn_like(op(**inputs))
+    before, wide = main_grads(weights), {name: inputs[name].float() for name in weights}
+    op(**inputs | weights, fuse_wgrad_accumulation=True).backward(grad)
+    assert {problem.sm_count for _, problem in launches} == {6}
+    expected = evaluate(op, inputs | wide, grad, list(weights))
+    for name, weight in weights.items():
+        added = weight.main_grad - before[name]
+        assert (added - expected[name]).norm() < 1e-3 * expected[name].norm()
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("recipe", recipes.RECIPES)
+@pytest.mark.parametrize("bias", [False, True])
+def test_sorted_rows_with_a_recipe(recipe, bias):
+    inputs, grad = grouped_inputs(hidden=128, inner=128, bias=bias), normal(TOKENS, 128)
+    outside = [0, 1, *range(TOKENS - 4, TOKENS)]
+    inputs["x"][outside] = inputs["row_scale"][outside] = grad[outside] = torch.nan
+    exact, expected = (
+        evaluate(partial(grouped, mlp=recipes.mlp, recipe=r), inputs, grad, None, torch.float64)
+        for r in (None, recipe)
+    )
+    cases.poison_free_memory()
+    for name, value in evaluate(partial(ops.mlp, recipe=recipe), inputs, grad).items():
+        rounding = torch.finfo(HALF).eps * expected[name].norm()
+        bound = 0.6 * (exact[name] - expected[name]).norm() + rounding
+        assert (value - expected[name]).norm() <= bound, name
+
+
+@pytest.mark.parametrize("recipe", recipes.RECIPES)
+def test_fp32_logits_with_a_recipe(recipe):
+    inputs, grad = linear_inputs(bias=True), normal(TOKENS, 2 * INNER)
+    exact = evaluate(partial(recipes.linear, recipe=recipe), inputs, grad, None, torch.float64)
+    got = evaluate(partial(ops.linear, recipe=recipe, out_dtype=torch.float32), inputs, grad)
+    assert got["out"].dtype is torch.float32 and not torch.equal(got["out"], got["out"].to(HALF))
+    for name, value in got.items():
+        assert (value - exact[name]).norm() < 2**-7 * exact[name].norm(), name
 
 
 @pytest.mark.gpu

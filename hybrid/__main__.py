@@ -11,7 +11,8 @@ from . import __version__
 from ._cli import compile, demo, info, selftest
 from ._core.activations import ACTIVATIONS
 from ._core.architectures import ARCHITECTURES
-from ._core.formats import NAMES
+from ._core.formats import INT4_GROUPS, NAMES
+from ._core.recipes import RECIPES
 
 
 def _positive(text: str) -> int:
@@ -65,6 +66,17 @@ def _add_compile_options(parser: argparse.ArgumentParser) -> None:
         metavar="WEIGHTS[:ACTIVATIONS]",
         help="default: none, which is 16 bits, and on Blackwell also the block-scaled formats",
     )
+    parser.add_argument(
+        "--recipes", nargs="+", choices=RECIPES, default=(), help="--formats then has no default"
+    )
+    parser.add_argument(
+        "--group-size",
+        type=int,
+        choices=(*INT4_GROUPS, -1),
+        default=128,
+        help="of int4, where -1 is a whole row; default: 128",
+    )
+    parser.add_argument("--zero-points", action="store_true", help="for int4 that has them")
     parser.add_argument("--pairs", action="store_true", help="for w1=(gate, up)")
     parser.add_argument("--bias", action="store_true", help="for layers that have biases")
     parser.add_argument(
@@ -97,7 +109,9 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> None:
     given = _parser().parse_args()
     if given.command == "compile":
-        given.formats = given.formats or compile.default_formats(given.arch)
+        given.formats = given.formats or (
+            () if given.recipes else compile.default_formats(given.arch)
+        )
         layers = {field.name: getattr(given, field.name) for field in fields(compile.Workload)}
         compile.run(
             given.arch, compile.Workload(**layers), given.sm_count, given.jobs, given.ptx_dir

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
-from hybrid import _backends, ops
+from hybrid import QuantizedTensor, _backends, ops
 from hybrid._core.activations import ACTIVATIONS
 from hybrid._core.architectures import ARCHITECTURES
 from hybrid._plan.compiler import cute_tasks, helped
@@ -33,6 +33,12 @@ class Size(NamedTuple):
     top_k: int = 2
 
 
+class _Precision(NamedTuple):
+    weights: str = "none"
+    activation_format: str | None = None
+    recipe: str | None = None
+
+
 def default_formats(arch: str) -> tuple[str, ...]:
     return ("none", *(_BLOCK_SCALED if ARCHITECTURES[arch].backend == "cute_sm100" else ()))
 
@@ -48,44 +54,75 @@ class Workload:
     bias: bool
     sizes: list[Size] | None
     formats: Sequence[str] = ("none",)
+    recipes: Sequence[str] = ()
     pairs: bool = False
+    group_size: int = 128
+    zero_points: bool = False
 
     def __call__(self) -> None:
         """Runs each layer, on the default device."""
-        for layer in product(self.ops, self.passes, self.dtypes, self.activations, self.formats):
-            op, _, _, activation, formats = layer
-            # Quantized layers take other passes, and so other kernels, as their rows grow.
-            counts = (4096,) if formats == "none" else (16, 1024, 32768)
-            for size in self.sizes or [Size(tokens, 4096, 4096) for tokens in counts]:
+        precisions = [_Precision(*formats.split(":")) for formats in self.formats]
+        precisions += [_Precision(recipe=recipe) for recipe in self.recipes]
+        for layer in product(self.ops, self.passes, self.dtypes, self.activations, precisions):
+            op, _, _, activation, precision = layer
+            for size in self.sizes or self._typical_sizes(precision):
                 self._run(*layer, size, gpt_oss=False)
                 if (op, activation) == ("moe", "swiglu_oai"):
-                    size = size if self.sizes else size._replace(hidden=2880, intermediate=2880)
                     self._run(*layer, size, gpt_oss=True)
 
+    def _typical_sizes(self, precision: _Precision) -> list[Size]:
+        if precision == _Precision():
+            return [Size(4096, 4096, 4096)]
+        # Quantized layers take other passes, and so other kernels, as their rows grow.
+        sizes = [Size(tokens, 4096, 4096) for tokens in (16, 1024, 32768)]
+        if precision.activation_format or precision.recipe:
+            return sizes
+        # Mixed input has kernels for rows of scales or zero points that are not whole words.
+        block = max(self.group_size, 32) if precision.weights == "int4" else 32
+        return sizes + [Size(16, width, width) for width in (4096 + block, 4096 + 2 * block)]
+
+    def _quantized(self, weight: torch.Tensor, format: str) -> QuantizedTensor:
+        if format != "int4":
+            return ops.quantize(weight, format)
+        q = ops.quantize(weight, format, group_size=self.group_size)
+        zeros = torch.zeros_like(q.scales, dtype=torch.uint8) if self.zero_points else None
+        return QuantizedTensor(q.data, q.scales, format, zero_points=zeros)
+
     def _run(
-        self, op: str, name: str, dtype: str, act: str, formats: str, size: Size, *, gpt_oss: bool
+        self,
+        op: str,
+        name: str,
+        dtype: str,
+        act: str,
+        how: _Precision,
+        size: Size,
+        *,
+        gpt_oss: bool,
     ) -> None:
         """gpt-oss has biases and alternating gates, and transformers stores it as (in, out)."""
         zeros = partial(torch.zeros, dtype=getattr(torch, dtype))
         leaf = partial(zeros, requires_grad=name == "training")
         tokens, hidden, inner, experts, top_k = size
-        batch, (format, _, of_x) = (experts,) if op == "moe" else (), formats.partition(":")
+        batch = (experts,) if op == "moe" else ()
 
         def projection(n: int, k: int) -> tuple[Any, Any]:
             bias = zeros(*batch, n) if self.bias or gpt_oss else None  # its gradient takes no GEMM
-            if format != "none":
-                return ops.quantize(zeros(*batch, n, k), format), bias
+            if how.weights != "none":
+                return self._quantized(zeros(*batch, n, k), how.weights), bias
             return leaf(*batch, k, n).mT if gpt_oss else leaf(*batch, n, k), bias
 
+        w1: Any
+        b1: Any
         gated = op != "linear" and ACTIVATIONS[act].gated
         x, (w2, b2) = leaf(tokens, hidden), projection(hidden, inner)
         if gated and self.pairs and not gpt_oss:
             w1, b1 = zip(projection(inner, hidden), projection(inner, hidden), strict=True)
+            b1 = b1 if self.bias else None
         else:
             w1, b1 = projection(inner * (1 + gated), hidden)
-        options: dict[str, Any] = {"activation_format": of_x or None}
+        options: dict[str, Any] = {"activation_format": how.activation_format, "recipe": how.recipe}
         if op == "linear":
-            y = ops.linear(x, w1, b1, **options)  # type: ignore[arg-type]
+            y = ops.linear(x, w1, b1, **options)
         elif op == "mlp":
             y = ops.mlp(x, w1, w2, activation=act, b1=b1, b2=b2, **options)
         else:

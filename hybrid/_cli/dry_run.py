@@ -31,8 +31,9 @@ def kernels(calls: Callable[[], object], target: Architecture, *, any_size: bool
     with running_dry(NeededKernels(device)), use_backend(target.backend):
         steps = explain(torch.enable_grad()(calls)).steps
     for problem, chosen in ((step.problem, step.config) for step in steps if step.problem):
+        x = folded(problem).layouts
         for config in backend.candidates(problem, device, GemmConfig()) if any_size else [chosen]:
             variant = backend.variant(problem, config)
-            has_global_scales = folded(problem) is not problem
-            variants.append(variant.with_alpha_beta() if has_global_scales else variant)
+            scales = (x.alpha or x.beta) and not variant.split_k  # or else a later launch does
+            variants.append(variant.with_alpha_beta() if scales else variant)
     return list(dict.fromkeys(variants))

@@ -14,6 +14,8 @@ from hybrid._backends.cute import sm90 as cute_sm90
 from hybrid._cli.compile import OPS, PASSES, Size, Workload
 from hybrid._cli.dry_run import kernels
 from hybrid._core.architectures import ARCHITECTURES
+from hybrid.cute_kernels.formats.block_scaled import BlockScaled
+from hybrid.triton_kernels.launch import Launcher
 from tests.conftest import HOPPER
 from tests.spies import forget_plans, pretend_to_be_on
 
@@ -38,19 +40,12 @@ def no_compiler(tmp_path, monkeypatch):
     forget_plans(monkeypatch)
 
 
-@pytest.mark.offline
-@pytest.mark.parametrize("bias", [False, True])
-def test_the_list_is_what_eager_calls_ask_for(bias, monkeypatch):
+def asked_for(workload, monkeypatch):
     """Real tensors go through the real dispatcher and plans, as far as the kernel cache."""
-    sizes = [Size(3, 2048, 64, 4, 2), Size(900, 256, 520, 4, 2)]
-    workload = Workload(OPS, PASSES, ["bfloat16"], ["swiglu", "gelu"], bias, sizes)
-    listed = kernels(workload, H100, any_size=False)
-    for_any_size = kernels(replace(workload, sizes=None), H100, any_size=True)
-
     asked = set()
     plan = "hybrid._backends.cute.launch"
     monkeypatch.setattr(f"{plan}.load_kernel", lambda v, arch: asked.add(v) or (lambda *_: None))
-    monkeypatch.setattr(f"{plan}.plan_schedule", lambda *_: None)
+    monkeypatch.setattr(f"{plan}.plan_schedule", lambda *_, **__: lambda *_: None)
     monkeypatch.setattr(f"{plan}.plan_finish", lambda *_: lambda *_: None)
     monkeypatch.setattr(f"{plan}.current_stream", lambda gpu: 0)
     monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
@@ -58,7 +53,56 @@ def test_the_list_is_what_eager_calls_ask_for(bias, monkeypatch):
     forget_plans(monkeypatch)
     assert cute_sm90.unavailable(H100.example) is None
     workload()
-    assert asked == set(listed) <= set(for_any_size)
+    return asked
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_list_is_what_eager_calls_ask_for(bias, monkeypatch):
+    sizes = [Size(3, 2048, 64, 4, 2), Size(900, 256, 520, 4, 2)]
+    workload = Workload(OPS, PASSES, ["bfloat16"], ["swiglu", "gelu"], bias, sizes)
+    listed = kernels(workload, H100, any_size=False)
+    for_any_size = kernels(replace(workload, sizes=None), H100, any_size=True)
+    assert asked_for(workload, monkeypatch) == set(listed) <= set(for_any_size)
+
+
+def workload_of(monkeypatch, arch, options):
+    """What the command would compile."""
+    given = []
+    monkeypatch.setattr("hybrid._cli.compile.run", lambda _, workload, *__: given.append(workload))
+    monkeypatch.setattr(sys, "argv", ["hybrid", "compile", "--arch", arch, *options.split()])
+    main()
+    return given[0]
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize(
+    ("options", "format"),
+    [
+        ("--formats fp8_128x128:fp8_1x128", "Fp8Blocks"),
+        ("--formats nvfp4 --pairs --ops mlp", "Fp4Weights"),
+        ("--formats int4 --group-size 64 --zero-points --dtypes float16", "Int4Weights"),
+        ("--formats none mxfp4 --activations swiglu_oai", "Fp4Weights"),
+        ("--recipes fp8", "Fp8Blocks"),
+        ("--recipes fp8_16bit_wgrad --pairs --bias --ops mlp", "Fp8Blocks"),
+    ],
+)
+def test_formats_and_recipes_are_listed_as_eager_calls_ask(options, format, monkeypatch):
+    options = f"--ops moe {options} --sizes 40,256,384,4,2 2000,256,128"
+    workload = workload_of(monkeypatch, "sm_90a", options)
+    listed = kernels(workload, H100, any_size=False)
+    for_any_size = kernels(replace(workload, sizes=None), H100, any_size=True)
+    monkeypatch.setattr("hybrid._plan.layers.layer.light_backend", lambda *_: "triton")
+    monkeypatch.setattr(Launcher, "__call__", lambda *_: None)
+    assert asked_for(workload, monkeypatch) == set(listed) <= set(for_any_size)
+    assert format in {type(variant.format).__name__ for variant in listed}
+
+
+@pytest.mark.offline
+def test_blackwell_gets_its_block_scaled_kernels_by_default(monkeypatch):
+    workload = workload_of(monkeypatch, "sm_100a", "--ops linear --passes inference")
+    listed = kernels(workload, ARCHITECTURES["sm_100a"], any_size=True)
+    assert {BlockScaled("e8m0", 32), BlockScaled("e4m3", 16)} <= {each.format for each in listed}
 
 
 @pytest.mark.offline

@@ -12,7 +12,7 @@ import torch
 
 import hybrid
 from hybrid.integrations.transformers import load
-from tests.helpers import DEVICE
+from tests.helpers import DEVICE, HALF, randn
 
 transformers = pytest.importorskip("transformers")
 
@@ -47,6 +47,8 @@ PER_TENSOR = partial(c.fp8, block=(None, None), scale="weight_scale")
 CASES = {
     "fp8_qwen3": Case("qwen3_moe", c.FP8, partial(c.fp8, dtype=torch.bfloat16), BLOCK),
     "fp8_deepseek_v3": Case("deepseek_v3", c.FP8, c.fp8, BLOCK),
+    "fp8_deepseek_v32": Case("deepseek_v32", c.FP8, c.fp8, BLOCK, config=c.MODELS["deepseek_v3"]),
+    "fp8_mamba": Case("mamba", c.FP8, c.fp8, BLOCK, config={"tie_word_embeddings": False}),
     "fp8_partial_blocks": Case(
         "qwen3_moe", c.FP8, c.fp8, BLOCK, config={"moe_intermediate_size": 192}
     ),
@@ -137,6 +139,49 @@ def test_the_logits_are_those_of_the_dequantized_model(name, tmp_path):
     model = assert_same_model(*CASES[name].write(tmp_path, shards=3), CASES[name].formats)
     tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     assert tied == (name == "awq_tied")
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("fp8_qwen3", "FineGrainedFP8Config"),
+        ("deepseek_v4_fp32_scales", "FineGrainedFP8Config"),
+        ("gpt_oss", "Mxfp4Config"),
+    ],
+)
+def test_the_logits_are_those_of_transformers_own_dequantization(name, config, tmp_path):
+    pytest.importorskip("accelerate")
+    path, _ = CASES[name].write(tmp_path)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        path,
+        dtype=torch.float32,
+        quantization_config=getattr(transformers, config)(dequantize=True),
+    )
+    assert_same_model(path, theirs.float(), CASES[name].formats)
+
+
+@pytest.mark.parametrize("name", ["modelopt", "fp8_per_tensor", "fp8_partial_blocks"])
+def test_gate_and_up_keep_their_own_scales(name, tmp_path, launches):
+    path, plain = CASES[name].write(tmp_path)
+    model = load(path, DEVICE, dtype=HALF, quantize_activations=False)
+    inputs = randn(40, c.HIDDEN), torch.randint(c.EXPERTS, (40, 2)), torch.rand(40, 2)
+    with torch.no_grad():
+        got = model.model.layers[0].mlp.experts(*(t.to(DEVICE) for t in inputs))
+        exact = plain.model.layers[0].mlp.experts(inputs[0].float().cpu(), *inputs[1:])
+    assert launches[0][1].layouts.b_up is not None
+    assert errors(got.cpu(), exact).max() < 0.01
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("name", ["modelopt", "gptq_reordered"])
+def test_gradients_pass_through_the_frozen_weights(name, tmp_path):
+    path, plain = CASES[name].write(tmp_path)
+    models = load(path, "cpu", dtype=torch.float32), plain
+    for model in models:
+        model(TOKENS, labels=TOKENS).loss.backward()
+    got, exact = (model.get_input_embeddings().weight.grad for model in models)
+    assert (got - exact).norm() < 1e-4 * exact.norm()
 
 
 @pytest.mark.offline

@@ -1,8 +1,12 @@
 """`load` on checkpoints that the quantization tools write, against their own dequantization."""
 
 import copy
+import importlib.util
 import inspect
+import subprocess
+import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -118,6 +122,18 @@ def test_our_awq_layout_is_the_one_that_compressed_tensors_converts():
     tensors["weight_scale"] = tensors["weight_scale"].float()
     theirs = ct.PackedQuantizationCompressor.decompress(tensors, scheme)["weight"]
     assert torch.equal(theirs.double(), values)
+
+
+@pytest.mark.offline
+@pytest.mark.skipif(not importlib.util.find_spec("modelopt"), reason="needs ModelOpt")
+def test_modelopt(tmp_path):
+    command = [sys.executable, "-m", "tests.integrations.modelopt_writer", tmp_path]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
+    for format in ("nvfp4", "fp8_tensor"):
+        plain = transformers.AutoModelForCausalLM.from_pretrained(
+            tmp_path / f"{format}-plain", dtype=torch.float32
+        )
+        assert_same_model(tmp_path / format, plain, {format})
 
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

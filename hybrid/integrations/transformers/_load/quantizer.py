@@ -33,6 +33,8 @@ _PER_EXPERT = re.compile(r"(.+)\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w2|w3)")
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 # Small modules that do more than multiply by their (rows, K) weight, by the name of their class.
 _DEQUANTIZED = re.compile(r".*(Router|Gate|Gating|Embedding|GroupedLinear)")
+# Small linear layers whose parents read their weights: Mamba's, and DeepSeek-V3.2's indexer's.
+_READ_BY_PARENT = (".dt_proj", ".weights_proj")
 
 
 @register_quantization_config(METHOD)
@@ -56,6 +58,10 @@ class Quantizer(HfQuantizer):
         self.shapes: dict[str, torch.Size] = {}
 
     def is_serializable(self) -> bool:
+        logging.get_logger("transformers").warning(
+            "hybrid holds the weights in its kernels' layouts, which no other loader reads. "
+            "Save model.state_dict(), and load that into a model from the same checkpoint."
+        )
         return False
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
@@ -74,16 +80,17 @@ class Quantizer(HfQuantizer):
             if (module := modules.get(name)) is None:
                 continue  # such as a multi-token prediction layer, which transformers reports
             kind = type(module)
+            is_linear = kind.forward is nn.Linear.forward or kind.__name__ == "FalconLinear"
             if projection and hasattr(module, "has_gate") and hasattr(module, "is_transposed"):
                 experts[name] |= _expert_matrices(module, stored, projection, index, conversions)
             elif conversions or projection:
                 raise _unsupported(stored, module)
-            elif kind.forward is nn.Linear.forward or kind.__name__ == "FalconLinear":
+            elif is_linear and not name.endswith(_READ_BY_PARENT):
                 linear = QuantizedLinear(module.in_features, module.out_features, module.bias)
                 self._replace(model, name, linear, stored.nbytes)
                 self.fills.append(partial(fill_linear, linear, stored))
                 filled.append(name)
-            elif _DEQUANTIZED.fullmatch(kind.__name__) and hasattr(module, "weight"):
+            elif is_linear or (_DEQUANTIZED.fullmatch(kind.__name__) and hasattr(module, "weight")):
                 self.fills.append(partial(fill_plain, module, stored))
                 weight = module._parameters.pop("weight").data
                 module.register_buffer("weight", weight, persistent=False)  # allocated, not loaded

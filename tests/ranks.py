@@ -1,5 +1,6 @@
 """Runs checks on gloo processes of this machine, which talk over loopback and a file."""
 
+import os
 import traceback
 from datetime import timedelta
 
@@ -12,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 def _rank(rank, shape, checks, folder):
     torch.set_num_threads(1)
     size, limit = torch.Size(shape).numel(), timedelta(minutes=1)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))  # as torchrun
     store = dist.FileStore(str(folder / "store"), size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=limit)
     mesh = init_device_mesh("cpu", shape)
@@ -19,7 +21,7 @@ def _rank(rank, shape, checks, folder):
         torch.manual_seed(0)
         try:
             check(mesh)
-            verdict = "passed"
+            verdict = ""
         except BaseException:  # pytest's failures are no Exceptions
             verdict = traceback.format_exc()
         (folder / f"{name} on rank {rank}").write_text(verdict)
@@ -27,8 +29,8 @@ def _rank(rank, shape, checks, folder):
     dist.destroy_process_group()
 
 
-def failures(checks, folder, shape=(2,)):
-    """Each of `checks` takes a mesh of this shape. Returns the tracebacks of those that fail."""
+def run(checks, folder, shape=(2,)):
+    """Each of `checks` takes a mesh of this shape. Returns the tracebacks of each, if any."""
     size = torch.Size(shape).numel()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -37,5 +39,12 @@ def failures(checks, folder, shape=(2,)):
         arguments = shape, checks, folder
         torch.multiprocessing.start_processes(_rank, arguments, size, start_method="forkserver")
 
-    files = [folder / f"{name} on rank {rank}" for name in checks for rank in range(size)]
-    return "".join(f"{f.name}: {text}\n" for f in files if (text := f.read_text()) != "passed")
+    return {
+        name: "".join((folder / f"{name} on rank {rank}").read_text() for rank in range(size))
+        for name in checks
+    }
+
+
+def assert_none_failed(tracebacks):
+    report = "".join(f"{name}: {text}" for name, text in tracebacks.items() if text)
+    assert tracebacks and not report, report

@@ -55,8 +55,9 @@ def run_sharded(
             start = parts[axis].start + rank * length
             parts[axis] = slice(start, start + length)
         summed = axis and axis not in rule.result
-        if summed and rank and rule.addend in local and axis not in rule.axes[rule.addend]:
-            local[rule.addend] = local[rule.addend] * 0  # still joins its gradient's reduction
+        if summed and rule.addend in local and axis not in rule.axes[rule.addend]:
+            # Ranks with different graphs would order the collectives of backward differently.
+            local[rule.addend] = local[rule.addend] * int(rank == 0)
 
     out = run(local, parts)
     placements = [_placement(rule.result, axis, Partial()) for axis in divided]

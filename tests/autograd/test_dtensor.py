@@ -114,6 +114,7 @@ CASES = {
     "moe by expert": (MOE, moe, BY_EXPERT, P, 0),
     "grouped rows, by N": (PRODUCT, ROWS, {"b": S(2)}, S(1), 0),
     "grouped rows, by K": (PRODUCT, ROWS, {"a": S(1), "b": S(1)}, P, 0),
+    "all moved": (PRODUCT, ROWS, {"a": S(0), "b": S(1), "bias": S(1)}, P, 2),
     "grouped rows, by M": (PRODUCT, ROWS, {"a": S(0), "b": S(0)}, R, 2),
     "grouped depth": (PRODUCT, DEPTH, {"a": S(0)}, S(1), 0),
     "grouped columns": (PRODUCT, COLUMNS, {"a": S(2)}, P, 0),
@@ -247,4 +248,4 @@ CHECKS = {name: partial(case, name) for name in CASES} | {f.__name__: f for f in
 
 
 def test_on_two_ranks(tmp_path):
-    assert ranks.failures(CHECKS, tmp_path) == ""
+    ranks.assert_none_failed(ranks.run(CHECKS, tmp_path))

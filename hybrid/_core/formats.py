@@ -145,10 +145,6 @@ def check_format(argument: str, name: Any) -> Format:
     return FORMATS[name]
 
 
-def check_pair(*_: str) -> None:
-    """Any two formats can be multiplied."""
-
-
 def check_blocks(argument: str, k: int, format: Format) -> None:
     """That `k` values make whole blocks. Only under fp32 scales may the last one be partial."""
     block = format.block_k or format.element.per_byte

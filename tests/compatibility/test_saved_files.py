@@ -57,6 +57,19 @@ def test_saved_objects_load_with_weights_only_once_allowed(device):
     assert all(config == GemmConfig(**fields) for config, fields in configs)
 
 
+def test_the_state_dict_layout_is_fixed():
+    state = {
+        "data": torch.tensor([[0x21, 0xF0]], dtype=torch.uint8),
+        "scales": torch.tensor([[0.5]], dtype=torch.float16),
+        "zero_points": torch.tensor([[3]], dtype=torch.uint8),
+        "format": torch.tensor(list(b"int4"), dtype=torch.uint8),
+        "block_dim": torch.tensor(-2),
+    }
+    q = QuantizedTensor.from_state_dict(state)
+    assert q.dequantize().tolist() == [[-1], [-0.5], [-1.5], [6]]
+    torch.testing.assert_close(q.state_dict(), state, rtol=0, atol=0)
+
+
 def test_a_saved_config_equals_a_new_one():
     for config, fields in torch.load(FOLDER / "configs.pt", weights_only=False):
         new = GemmConfig(**fields)

@@ -231,8 +231,9 @@ class QuantizedTensor:
         check_tensor(keys[2], format, (torch.uint8,), ndim=1)
         if dim.tolist() not in (-1, -2):
             raise ValueError(f"{keys[3]} is {dim.tolist()}; expected -1 or -2")
-        extras = {key: state.get(prefix + key) for key in ("global_scale", "zero_points")}
-        q = QuantizedTensor(data, scales, bytes(format.tolist()).decode(errors="replace"), **extras)
+        outer, zeros = (state.get(prefix + key) for key in ("global_scale", "zero_points"))
+        name = bytes(format.tolist()).decode(errors="replace")
+        q = QuantizedTensor(data, scales, name, outer, zero_points=zeros)
         return q if dim == -1 else q.mT
 
     def dequantize(

@@ -93,7 +93,8 @@ class _Converter(ByteScaleReader):
             return self._op("mul", exact, scale, pure=False)
         # Eight times a scale is exact, so this too rounds only once.
         factor = self._op("mul", scale, _powers(_BOOST, _BOOST - 4))
-        offset = self._op("mul", scale, _powers(*[_BOOST + _SUBNORMAL + 3] * 2, sign=1))
+        eight = _BOOST + _SUBNORMAL + 3
+        offset = self._op("mul", scale, _powers(eight, eight, sign=1))
         return self._op("fma", pair, factor, offset, pure=False)
 
     def _scale(self, entries: list[Any], word: int, byte: int) -> Any:

@@ -82,7 +82,8 @@ def _build(found: NeededKernels) -> None:
     from hybrid.triton_kernels.loading import load_kernels
 
     architecture, jobs, variants = architecture_of(found.device), compile_jobs(), found.cute_kernels
-    arch, loads = architecture.name if architecture else "", iter(())
+    arch = architecture.name if architecture else ""
+    loads: Iterable[object] = ()
     if variants:
         from hybrid.cute_kernels.cache import load_kernel
 

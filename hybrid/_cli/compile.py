@@ -151,7 +151,7 @@ def run(arch: str, workload: Workload, sm_count: int | None, jobs: int, ptx: Pat
         ptx.mkdir(parents=True, exist_ok=True)
         dumps = [partial(write_ptx, variant, arch, ptx.absolute()) for variant in variants]
     tasks = [*(partial(load_kernel, variant, arch) for variant in variants), *dumps]
-    with helped(cute_tasks(variants, arch) + dumps, arch, jobs):
+    with helped([*cute_tasks(variants, arch), *dumps], arch, jobs):
         for task in tqdm(tasks, desc=f"compiling for {arch}", unit="kernel"):
             task()
     if not all(entry(variant, arch).exists() for variant in variants):

@@ -173,6 +173,17 @@ def test_gate_and_up_keep_their_own_scales(name, tmp_path, launches):
     assert errors(got.cpu(), exact).max() < 0.01
 
 
+@pytest.mark.gpu
+@pytest.mark.timeout(120, method="thread")
+@pytest.mark.parametrize("name", ["awq", "gptq_router_head_and_embedding"])
+def test_a_gpu_repacks_as_the_cpu_does(name, tmp_path):
+    path, plain = CASES[name].write(tmp_path)
+    model, expected = (load(path, device, dtype=torch.float16) for device in (DEVICE, "cpu"))
+    exactly = {"rtol": 0, "atol": 0, "check_device": False}
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), **exactly)
+    assert errors(logits(model), logits(plain)).median() < 0.01
+
+
 @pytest.mark.offline
 @pytest.mark.parametrize("name", ["modelopt", "gptq_reordered"])
 def test_gradients_pass_through_the_frozen_weights(name, tmp_path):

@@ -78,8 +78,8 @@ class QuantizedExperts(nn.Module):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x, ids, weights = hidden_states, top_k_index, top_k_weights
-        up: Any
-        *gate, up, down = self._modules.values()
+        projections: Any = self._modules.values()
+        *gate, up, down = projections
         w1, b1 = up.weight, up.bias
         if gate:
             w1, b1 = (gate[0].weight, w1), None if b1 is None else (gate[0].bias, b1)

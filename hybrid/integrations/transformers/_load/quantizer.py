@@ -42,7 +42,7 @@ class LoadConfig(QuantizationConfigMixin):
     """Carries `load`'s arguments through `from_pretrained`."""
 
     def __init__(self, **arguments: Any) -> None:
-        vars(self).update(arguments)
+        self.__dict__.update(arguments)
 
 
 @register_quantizer(METHOD)

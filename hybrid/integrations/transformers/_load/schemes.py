@@ -33,7 +33,7 @@ _UNUSED = re.compile(r"(input|output|activation|[qkv])_(global_scale|scale|zero_
 _FP8_BLOCKS = {(128, 128): "fp8_128x128", (1, 128): "fp8_1x128", (1, 32): "mxfp8"}
 _MODELOPT_ALGORITHMS = ("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
 # (type, bits, the strategy or its block) -> format. int4 takes groups of any size.
-_COMPRESSED_FORMATS = {
+_COMPRESSED_FORMATS: dict[tuple[str, int, Any], str] = {
     ("float", 8, "tensor"): "fp8_tensor",
     ("float", 8, "channel"): "fp8_row",
     **{("float", 8, block): format for block, format in _FP8_BLOCKS.items()},
@@ -169,7 +169,8 @@ def _read_compressed(scheme: Scheme, request: Request) -> Weight:
     group, count = _groups(k, weights.get("group_size"))
     data = stored.take("weight_packed", _INT32, (rows, k // 8)).view(torch.uint8)
     scales = stored.take("weight_scale", FLOATS, (rows, count))
-    zeros = groups = None
+    zeros: Tensor | None = None
+    groups: Tensor | None = None
     if not weights.get("symmetric", True):  # packed down the rows
         packed = stored.take("weight_zero_point", _INT32, (math.ceil(rows / 8), count))
         zeros = unpack(packed.T).T[:rows]

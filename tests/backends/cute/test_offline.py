@@ -79,7 +79,7 @@ def requested_kernel(problem):
     """What a launch of the real plan asks the cache for."""
     config = next(cute_sm90.candidates(problem, HOPPER.example, GemmConfig()))
     meta = ints(1, device="meta")
-    operands = Operands(meta, meta, drow_scale=meta)
+    operands = Operands(meta, meta, c=ints(1), out=ints(1), drow_scale=meta)
     with pytest.raises(Requested) as request:
         cute_sm90.plan(problem, HOPPER.example, config)(operands, problem.sizes)
     return request.value.args[0]

@@ -156,8 +156,8 @@ def _read_compressed(scheme: Scheme, request: Request) -> Weight:
     weights, inputs = settings["weights"], settings.get("input_activations")
     format = _compressed_format(weights)
     if "weight_zero_point" in stored and weights.get("symmetric", True):
-        zeros = stored.peek("weight_zero_point")  # older releases save them
-        if not zeros.flatten().view(torch.uint8).any():
+        saved = stored.peek("weight_zero_point")  # older releases save zeros
+        if not saved.flatten().view(torch.uint8).any():
             stored.taken.add("weight_zero_point")
     if format == "mxfp4":
         return take_mxfp4(request, "weight_packed", "weight_scale")
@@ -169,8 +169,7 @@ def _read_compressed(scheme: Scheme, request: Request) -> Weight:
     group, count = _groups(k, weights.get("group_size"))
     data = stored.take("weight_packed", _INT32, (rows, k // 8)).view(torch.uint8)
     scales = stored.take("weight_scale", FLOATS, (rows, count))
-    zeros: Tensor | None = None
-    groups: Tensor | None = None
+    zeros = groups = None
     if not weights.get("symmetric", True):  # packed down the rows
         packed = stored.take("weight_zero_point", _INT32, (math.ceil(rows / 8), count))
         zeros = unpack(packed.T).T[:rows]

@@ -49,15 +49,14 @@ def run_sharded(
 
     parts = {axis: slice(0, sizes[axis]) for axis in rule.even}
     for dim, axis in enumerate(divided):
-        rank = mesh.get_local_rank(dim)
         if axis in parts:
             length = (parts[axis].stop - parts[axis].start) // mesh.size(dim)
-            start = parts[axis].start + rank * length
+            start = parts[axis].start + mesh.get_local_rank(dim) * length
             parts[axis] = slice(start, start + length)
         summed = axis and axis not in rule.result
         if summed and rule.addend in local and axis not in rule.axes[rule.addend]:
-            # Ranks with different graphs would order the collectives of backward differently.
-            local[rule.addend] = local[rule.addend] * int(rank == 0)
+            # Not on one rank alone: different graphs may order their collectives differently.
+            local[rule.addend] = local[rule.addend].float() / mesh.size(dim)
 
     out = run(local, parts)
     placements = [_placement(rule.result, axis, Partial()) for axis in divided]
@@ -158,6 +157,7 @@ def _local(rule: Rule, name: str, tensors: dict[str, Any], mesh: Any, divided: l
         return tensor.redistribute(mesh, placements).to_local(grad_placements=gradient)
 
     # PyTorch can move nothing to or from such a strided shard.
+    own: Any
     for dim, (own, wanted) in enumerate(zip(tensor.placements, placements, strict=True)):
         if dim in halves:
             fits = not (own.is_replicate() or own.is_partial()) and _pieces(own) == 2

@@ -161,4 +161,4 @@ RULES: dict[str, Callable[..., Any]] = {
     "tanh_backward": lambda grad, y: grad * y.slope(),
     "where": where,
 }
-RULES["sgn"] = RULES["sign"]
+RULES["sgn"], RULES["hardshrink_backward"] = RULES["sign"], RULES["softshrink_backward"]

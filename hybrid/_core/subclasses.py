@@ -34,7 +34,7 @@ def check_subclass(name: str, tensor: Any) -> None:
     if is_dtensor(tensor):
         raise TypeError(
             f"{name} is a DTensor; expected a plain tensor, as from to_local(). Only the layers "
-            "take DTensors, and only if their input is one too"
+            "take DTensors, if their input is one too"
         )
     if overrides_products(tensor):
         raise TypeError(

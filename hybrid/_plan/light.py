@@ -55,8 +55,9 @@ def route(topk_ids: Tensor, num_experts: int, backend: str) -> tuple[Tensor, Ten
 
 
 def combine(y: Tensor, rows: Tensor, weights: Tensor | None, backend: str) -> Tensor:
-    tensors = _read(y=y, rows=rows, weights=weights)
-    return _launch(backend, "combine", *[t if t is None else t.contiguous() for t in tensors])
+    y, *others = _read(y=y, rows=rows, weights=weights)
+    others = [t if t is None else t.contiguous() for t in others]
+    return _launch(backend, "combine", y.contiguous(), *others)
 
 
 def spread(grad: Tensor, rows: Tensor, weights: Tensor | None, count: int, backend: str) -> Tensor:

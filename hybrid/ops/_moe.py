@@ -14,7 +14,7 @@ from hybrid._core.problem import table_size
 from hybrid._core.settings import forced_backend
 from hybrid._core.subclasses import is_dtensor
 from hybrid._core.torch_internals import active_fake_mode
-from hybrid._plan.layers.layer import Layer, LayerInputs, LayerOptions
+from hybrid._plan.layers.layer import Layer, LayerInputs, LayerOptions, argument_name
 from hybrid._plan.layers.moe import plan_moe, plan_moe_backward
 from hybrid.activation import Activation, activation_name
 from hybrid.quantized import QuantizedTensor
@@ -22,6 +22,8 @@ from hybrid.quantized import QuantizedTensor
 from ._layer import Pair, run_layer
 from ._layer_checks import check_first_projection, check_output_width, check_projection, results
 from ._routing import check_choices
+
+_BY_EXPERT = ("w1", "b1", "w1_up", "b1_up", "w2", "b2")
 
 
 def moe(
@@ -87,6 +89,7 @@ def _across(group: Any, options: LayerOptions, inputs: LayerInputs) -> Tensor:
         raise ValueError("expert_map and group are both given; expected one")
     if options.x_format:
         raise TypeError("x has type QuantizedTensor; expected a tensor, since group is given")
+    inputs = inputs._replace(**{n: _own_experts(group, n, getattr(inputs, n)) for n in _BY_EXPERT})
 
     def run(x: Tensor, ids: Tensor, weights: Tensor, sorted_rows: int | None = None) -> Tensor:
         local = inputs._replace(x=x, topk_ids=ids, topk_weights=weights, out=None)
@@ -99,9 +102,21 @@ def _across(group: Any, options: LayerOptions, inputs: LayerInputs) -> Tensor:
     from hybrid._autograd.expert_parallel import run_across
 
     _check(options, inputs)
-    parameters = (inputs.w1, inputs.b1, inputs.w1_up, inputs.b1_up, inputs.w2, inputs.b2)
+    parameters = [getattr(inputs, name) for name in _BY_EXPERT]
     result = run_across(group, run, *tokens, parameters, options.backend)
     return result if inputs.out is None else inputs.out.copy_(result)
+
+
+def _own_experts(group: Any, field: str, tensor: Any) -> Any:
+    if not is_dtensor(tensor):
+        return tensor
+    mesh, placements = tensor.device_mesh, tensor.placements
+    if mesh != group or not placements[0].is_shard(0) or tensor.shape[0] % mesh.size():
+        raise ValueError(
+            f"{argument_name('moe', field)} has {tensor.shape[0]} experts, as {placements} on "
+            f"{mesh}; expected an even Shard(0) on the mesh that is given as group"
+        )
+    return tensor.to_local()
 
 
 def _check(options: LayerOptions, inputs: LayerInputs) -> None:

@@ -1,5 +1,6 @@
 """The layers on DTensors, on two gloo ranks, against plain PyTorch in one process."""
 
+import re
 from functools import partial
 
 import pytest
@@ -174,6 +175,15 @@ def compiled(mesh):
         compare(mesh, op, plain, make(), placements)
 
 
+def ranks_compile_the_same_graph(mesh):
+    """Inductor would fold a constant that differs, and then move a collective on one rank."""
+    graphs, gathered = [], [None] * mesh.size()
+    op = torch.compile(ops.linear, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    op(**distributed(linear(), {"weight": S(1)}, mesh))
+    torch.distributed.all_gather_object(gathered, re.findall(r"= (.*?[*/].*?);", "".join(graphs)))
+    assert gathered[0] and gathered[0] == gathered[1]
+
+
 def a_partial_gradient(mesh):
     """DTensor's own ops hand one back, for a partial result."""
     inputs = linear() | normal(head=(4, 7))
@@ -210,6 +220,13 @@ def a_mesh_as_the_group(mesh):
     mine = {name: inputs[name].chunk(2)[mesh.get_rank()] for name in inputs}
     expected = ops.moe(**inputs).chunk(2)[mesh.get_rank()]
     torch.testing.assert_close(ops.moe(**mine, group=mesh), expected, rtol=1e-4, atol=1e-4)
+    experts = distributed({name: inputs[name] for name in BY_EXPERT}, BY_EXPERT, mesh)
+    w2 = experts["w2"].requires_grad_()
+    ops.moe(**mine | experts, group=mesh).sum().backward()
+    exact = cases.evaluate(cases.moe, inputs, torch.ones(T, H), ["w2"], torch.float64)["w2"]
+    assert (w2.grad.full_tensor() - exact).norm() < 1e-5 * exact.norm()
+    with pytest.raises(ValueError, match=r"w2 has 4 experts, .*expected an even Shard\(0\)"):
+        ops.moe(**mine | {"w2": w2.redistribute(mesh, [S(1)])}, group=mesh)
     with pytest.raises(TypeError, match="x is a DTensor; expected this rank's tokens"):
         ops.moe(**distributed(inputs, BY_EXPERT, mesh), group=mesh)
 
@@ -237,6 +254,7 @@ def refusals(mesh):
 
 OTHERS = (
     compiled,
+    ranks_compile_the_same_graph,
     a_partial_gradient,
     a_recipe,
     masked,

@@ -54,6 +54,7 @@ PLAIN = {
     "hardswish": F.hardswish,
     "hardsigmoid": F.hardsigmoid,
     "softsign": F.softsign,
+    "hardshrink": torch.nn.Hardshrink(1.0),
     "softshrink": torch.nn.Softshrink(1.0),
     "threshold": torch.nn.Threshold(1.0, -2.0),
     "signed_log": lambda x: x.sign() * x.abs().log1p(),

@@ -81,7 +81,7 @@ def _run_aria(experts: Any, plan: Plan, x: Tensor, logits: Tensor) -> Tensor:
 
 
 # By the name of a forward in transformers.
-OTHER_EXPERTS = {
+OTHER_EXPERTS: dict[str, tuple[Any, Any]] = {
     "AriaExperts.forward": (_plan_aria, _run_aria),
     "DbrxExperts.forward": (_plan_dbrx, _run_dbrx),
     "Llama4TextMoe.forward": (_plan_llama4, _run_llama4),

@@ -26,12 +26,14 @@ MODELS = {
 VOCABULARY = 64
 
 
-def build(name, implementation="hybrid", dtype=torch.float32, inner=INNER, **overrides):
+def build(
+    name, implementation="hybrid", dtype=torch.float32, hidden=HIDDEN, inner=INNER, **overrides
+):
     hybrid.integrations.transformers.register()
     config = transformers.AutoConfig.for_model(
         name,
         vocab_size=VOCABULARY,
-        hidden_size=HIDDEN,
+        hidden_size=hidden,
         intermediate_size=inner,
         num_experts_per_tok=TOP_K,
         num_hidden_layers=2,
@@ -187,6 +189,22 @@ def test_fp8_experts_run_from_their_checkpoint_tensors(launches, quantization, c
     bound = 0.4 if "swiglu_limit" in constants else 2**-4  # rounding can flip a clamp's derivative
     for ours, theirs in zip(*grads, strict=True):
         assert (ours - theirs).float().norm() / theirs.float().norm() < bound
+
+
+def test_lora_trains_through_fp8_experts(tokens):
+    """The adapters come before the experts, so their gradients have to pass through them."""
+    peft = pytest.importorskip("peft")
+    model = build("qwen3_moe", hidden=256)
+    for layer in model.model.layers:
+        layer.mlp.experts = fp8_experts()
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"]))
+    optimizer, losses = torch.optim.Adam(model.parameters(), lr=1e-2), []
+    for _ in range(3):
+        losses.append(model(tokens, labels=tokens).loss)
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[0] > losses[1] > losses[2]
 
 
 @pytest.mark.parametrize(

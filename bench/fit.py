@@ -3,7 +3,7 @@
   python -m bench.fit --measure 120    on an H100: time random model-like problems, then fit
   python -m bench.fit                  anywhere: fit to the timings saved by that
 
-With --short, it is the rates of short plain products that are fitted, to problems of that kind.
+--rates chooses another set: that of short plain products, or of plain FP8 ones.
 Every fourth problem is kept out of the fit, to judge it. The rates are printed, not installed.
 """
 
@@ -23,7 +23,14 @@ import hybrid
 from hybrid import GemmConfig, ops
 from hybrid._backends.cute import sm90 as cute_sm90
 from hybrid._backends.cute.sm90 import heuristic as cute_sm90_heuristic
-from hybrid._backends.cute.sm90.cost import RATES, SHORT_RATES, Rates, nanoseconds, rates_for
+from hybrid._backends.cute.sm90.cost import (
+    FP8_RATES,
+    RATES,
+    SHORT_RATES,
+    Rates,
+    nanoseconds,
+    rates_for,
+)
 from hybrid._backends.cute.sm90.swap import oriented
 from hybrid._core.problem import Problem
 
@@ -76,16 +83,28 @@ def _case(rng: random.Random, index: int) -> Case:
 def _short_case(rng: random.Random, index: int) -> Case:
     rows, (_, n, k) = round(2 ** rng.uniform(0, 13)), rng.choice(PROJECTIONS)
     kinds = {"forward": (rows, n, k), "dgrad": (rows, k, n), "wgrad": (n, k, rows)}
-    if index % 5 > 2:
-        return drawn.fp8_block_product(rows, n, k) if index % 5 == 3 else dense((rows, n, k))
-    kind, sizes = list(kinds.items())[index % 5]
+    kind, sizes = list(kinds.items())[index % 3]
     return drawn.product(kind, *sizes)
+
+
+def _fp8_case(rng: random.Random, index: int) -> Case:
+    rows, (_, n, k) = round(2 ** rng.uniform(0, 13.5)), rng.choice(PROJECTIONS)
+    if index % 3 == 2:
+        return drawn.rowwise_product("fp8_row", rows, n, k)
+    return drawn.fp8_block_product(rows, n, k)
+
+
+_SETS = {
+    "general": (RATES, _case),
+    "short": (SHORT_RATES, _short_case),
+    "fp8": (FP8_RATES, _fp8_case),
+}
 
 
 def measure(options: Namespace) -> Iterator[Sample]:
     rng, jobs, problems = random.Random(options.seed), [], []
     for index in range(options.measure):
-        case = (_short_case if options.short else _case)(rng, index)
+        case = _SETS[options.rates][1](rng, index)
         problem = hybrid.explain(case.op, **make_inputs(case)).steps[-1].problem
         assert problem
         configs = list(cute_sm90_heuristic.ranked(problem, GemmConfig()))[:_RIVALS]
@@ -152,7 +171,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--measure", type=int, metavar="PROBLEMS")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-fit", action="store_true", help="only judge the present rates")
-    parser.add_argument("--short", action="store_true")
+    parser.add_argument("--rates", choices=_SETS, default="general")
     runner.add_options(parser)
     options = parser.parse_args(argv)
     saved = options.out / "fit.pickle"
@@ -160,7 +179,7 @@ def main(argv: list[str] | None = None) -> None:
         options.out.mkdir(parents=True, exist_ok=True)
         saved.write_bytes(pickle.dumps([tuple(sample) for sample in measure(options)]))
     samples = [Sample(*fields) for fields in pickle.loads(saved.read_bytes()) if fields[-1]]
-    present = SHORT_RATES if options.short else RATES
+    present = _SETS[options.rates][0]
     samples = [sample for sample in samples if rates_for(sample.problem) is present]
     print("present rates:", verdict(samples, present))
     if not options.no_fit:

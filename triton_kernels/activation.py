@@ -3,8 +3,11 @@
 import triton
 import triton.language as tl
 
+from .approximate import exp2, reciprocal
 from .gates import Units, load_gate_up, store_gate_up
 from .layout import Layout, Rows, load_tile, store_tile
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 # Builtins are wrapped because the interpreter replaces them only as attributes of `tl`.
@@ -14,8 +17,13 @@ def _exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    return reciprocal(1.0 + exp2(x * -_LOG2_E))
+
+
+@triton.jit
 def _cosigmoid(x: tl.tensor) -> tl.tensor:
-    return tl.sigmoid(-x)
+    return _sigmoid(-x)
 
 
 @triton.jit
@@ -55,7 +63,7 @@ def _where(condition: tl.tensor, x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 # Triton evaluates annotations, so `Any` must be a name that it knows. Its interpreter needs `tl`.
 MATHS = {
-    "sigmoid": tl.sigmoid,
+    "sigmoid": _sigmoid,
     "cosigmoid": _cosigmoid,
     "exp": _exp,
     "erf": _erf,

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, update_wrapper
 from itertools import zip_longest
 
 import torch
@@ -66,7 +66,7 @@ def fp8_training(bind: Bind) -> list[Case]:
     return [
         Case(
             name,
-            partial(op, recipe="fp8"),
+            update_wrapper(partial(op, recipe="fp8"), op),
             make,
             partial(checks.recipe, op.__name__, "fp8"),
             work.training_flops,

@@ -23,7 +23,7 @@ from .deferred_store import DeferredStore
 from .fragment import Packed, Values
 from .gates import Gates
 from .maths import MATHS
-from .packed import Pair, Paired, halves, unpaired
+from .packed import Pair, Paired, halves, on_each, unpaired
 from .part import EpilogueWarps, TilePart, in_preact, product_spans
 from .pipeline import epilogue_copies
 from .quantize import quantize
@@ -122,8 +122,9 @@ class Epilogue:
     ) -> None:
         variant, first = self._variant, block * self._buffers.row_step
         scales = {row: part.row_scales.get(first + row) for row in self._rows}
-        row_sums = dict.fromkeys(self._rows, Float32(0.0))
-        magnitudes = dict(row_sums)
+        zero = Float32(0.0)
+        magnitudes = dict.fromkeys(self._rows, zero)
+        row_sums = dict.fromkeys(self._rows, Pair(zero, zero) if self._packed else zero)
         ready: dict[int, tuple[Values, Values]] = {}
         for col in self._cols:
             if col not in ready:
@@ -141,7 +142,7 @@ class Epilogue:
             # A lone warp has no branch between subtiles to stop ptxas from interleaving them.
             if self._backward and variant.operands.row_scale and self._buffers.threads == 32:
                 for total in row_sums.values():
-                    ptx.force_evaluation(total)
+                    on_each(ptx.force_evaluation)(total)
             self._load_c(part, self._subtiles.index((block, col)) + self._buffers.load_stages)
         for row in self._rows:
             offset = first + row + self._warps.fragments.origin.row
@@ -149,7 +150,8 @@ class Epilogue:
                 magnitude = where(offset < part.rows, magnitudes[row], 0.0, Float32)
                 largest.set(ptx.max_abs(largest.get(), magnitude))
             if self._backward and variant.operands.row_scale:
-                self._store_row_sum(part, offset, row_sums[row])
+                share = add(*halves(row_sums[row])) if self._packed else row_sums[row]
+                self._store_row_sum(part, offset, share)
 
     def _compute(
         self,
@@ -180,9 +182,6 @@ class Epilogue:
             out, postact = self._act(part, product, c, scales, col)
         if self._packed:
             out, postact = unpaired(out), unpaired(postact)
-            row_sums |= {
-                row: add(*halves(x)) if isinstance(x, Pair) else x for row, x in row_sums.items()
-            }
         result = out if self._backward else postact
         if variant.operands.amax:
             for (row, _), value in result.items():

@@ -40,7 +40,7 @@ def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
     return where(condition, if_true, if_false, Float32)
 
 
-MATHS = {
+MATHS: dict[str, Any] = {
     "exp": _exp,
     "sigmoid": _sigmoid,
     "cosigmoid": _cosigmoid,

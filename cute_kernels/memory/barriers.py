@@ -25,17 +25,21 @@ def init_barriers(address: Any, count: int, arrivals: Any) -> None:
             cute.arch.mbarrier_init(barrier_at(address + i * BARRIER_BYTES), arrivals)
 
 
-def arrive(barrier: Any, ctas: int = 1, first_cta: bool = False) -> None:
+def arrive(barrier: Any, ctas: int = 1, first_cta: bool = False, after: Any = None) -> None:
     """Arrives once for the warp, in each of the cluster's `ctas` or in its first CTA alone.
 
     Lanes are predicated. After a branch on the lane, ptxas would assume that the warp is diverged,
     and would keep the MMA descriptors out of uniform registers.
+
+    Args:
+        after: a zero, for whose computation the arrival waits.
     """
     remote = "mapa.shared::cluster.u32 at, $0, $1; @p mbarrier.arrive.shared::cluster.b64 _, [at];"
     body = remote if ctas > 1 else "@p mbarrier.arrive.shared::cta.b64 _, [$0];"
     lanes = 1 if first_cta else ctas
     text = f"{{ .reg .pred p; .reg .b32 at; setp.lt.u32 p, $1, {lanes}; {body} }}"
-    ptx.asm(text, Int32(barrier), cute.arch.lane_idx())
+    lane = cute.arch.lane_idx()
+    ptx.asm(text, Int32(barrier), lane if after is None else lane | after)
 
 
 def arrive_at(barrier: Any, cta: Any, semantics: str = "") -> None:

@@ -52,6 +52,6 @@ class MainloopPipeline:
         if self.variant.operands.a_idx:
             cute.arch.fence_view_async_shared()
 
-    def release(self, stage: Any) -> None:
-        """Called by each consumer warp once it has read a stage."""
-        arrive(self.empty + stage * BARRIER_BYTES, self.variant.cluster_size)
+    def release(self, stage: Any, after: Any = None) -> None:
+        """Called by each consumer warp once it has read a stage. `after` is as in `arrive`."""
+        arrive(self.empty + stage * BARRIER_BYTES, self.variant.cluster_size, after=after)

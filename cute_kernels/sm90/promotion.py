@@ -166,7 +166,8 @@ class BlockwiseMainloop(_PromotingMainloop):
             for i, (row, col) in cells:  # the compiler forms each of these few products once
                 acc[i] = cute.math.fma(partial[i], rows[row] * spans[(first + col) // span], acc[i])
             return
-        base, cols = base + 4 * first + 8 * self._fragments.origin.col, {}
+        base += 4 * first + 8 * self._fragments.origin.col
+        cols: dict[int, Any] = {}
 
         def load(starts: range) -> None:
             for col in starts:

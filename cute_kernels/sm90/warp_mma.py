@@ -8,7 +8,7 @@ alike. The accumulator's layout is the same.
 
 from typing import Any
 
-from cutlass import Float32, cute
+from cutlass import Float32, Int32, cute
 
 from ..dsl import ptx
 from ..dsl.control_flow import loop, where
@@ -35,9 +35,20 @@ class WarpMmaMainloop(MixedInputMainloop):
             if converter.has_slow_path:
                 slow = cute.arch.vote_any_sync(converter.needs_slow_path(address) != 0)
             self._multiply_stage(scales, slow)
-            pipeline.release(self._state.index)
+            pipeline.release(self._state.index, after=self._zero_once_loaded())
             self._state.advance()
             self._scale_state.advance()
+
+    def _zero_once_loaded(self) -> Any:
+        """An arrival can overtake a queued load, and TMA then overwrites what that has yet to read.
+
+        Every load feeds an accumulator, so depending on those does the work of a proxy fence.
+        """
+        zero = Int32(cute.arch.grid_dim()[1] >> 1)  # ptxas cannot tell
+        for acc in self._acc:
+            for first in range(0, cute.size(acc), 4):
+                zero &= ptx.as_word(acc[first])
+        return zero
 
     def _multiply_stage(self, scales: Columns, slow: Any) -> None:
         pipeline, lane = self._pipeline, cute.arch.lane_idx()

@@ -22,9 +22,8 @@ from hybrid._plan.layers.layer import (
     LayerInputs,
     LayerOptions,
     as_inputs,
-    run_backward,
-    run_forward,
 )
+from hybrid._plan.layers.run import run_backward, run_forward
 
 from . import main_grad
 from .autocast import autocast_disabled
@@ -126,6 +125,7 @@ def _save(ctx: Any, options: LayerOptions, tensors: tuple[Any, ...], kept: Seque
     x, weights, ids, w1, b1, w2, b2 = tensors[:COMMON]
     ctx.call = options, len(tensors), x.dtype, None
     ctx.set_materialize_grads(False)  # or autograd fills gradients of what is kept with zeros
+    saved: tuple[Any, ...]
     saved = x if w1.requires_grad else None, weights, None if b2 is None else ids, w1, b1, w2, b2
     if len(tensors) > COMMON:
         inputs = as_inputs(tensors)

@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 
 from hybrid._core.checks import check_shape, check_tensor
 from hybrid._core.operands import FLOATS
-from hybrid._plan.layers import layer as layers
+from hybrid._plan.layers import run
 from hybrid._plan.layers.layer import WEIGHTS, Layer, LayerInputs, LayerOptions, argument_name
 from hybrid._plan.overlap import check_distinct_elements
 
@@ -103,5 +103,5 @@ def run_backward(
     for field, target in targets.items():
         if getattr(owners[field], "overwrite_main_grad", False):
             target.zero_()
-    found = layers.run_backward(layer, options, inputs._replace(**targets), grad, kept, needs)
+    found = run.run_backward(layer, options, inputs._replace(**targets), grad, kept, needs)
     return found._replace(**{field: _placeholder(p, in_operator) for field, p in owners.items()})

@@ -57,6 +57,10 @@ class Format:
     block_k: int | None
     two_level: bool = False
 
+    def __reduce__(self) -> Any:
+        """Formats are compared by identity, so a copy is the table's own."""
+        return _lookup, (next(key for key, format in FORMATS.items() if format is self),)
+
     @property
     def square(self) -> bool:
         """Whether the blocks are the same either way round, so that either dimension may be K."""
@@ -120,6 +124,10 @@ FORMATS |= {
     for group in (*INT4_GROUPS, None)
     for dtype, scale in _FLOATS.items()
 } | {power_of_two_key(f.name): replace(f, scale=POWER_OF_TWO) for f in _PUBLIC if f.scale is FP32}
+
+
+def _lookup(key: str) -> Format:
+    return FORMATS[key]
 
 
 def format_of(name: str, k: int, scales: torch.Tensor, k_dim: int = -1) -> Format:

@@ -8,7 +8,7 @@ import os
 import pickle
 import signal
 import sys
-from concurrent.futures import ProcessPoolExecutor, wait
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from contextlib import suppress
 from multiprocessing import get_context
 from pathlib import Path
@@ -24,7 +24,7 @@ def main(parent: str, processes: str, claim: str, *paths: str) -> None:
     sys.modules.update(hybrid=package, torch=None)  # type: ignore[call-overload]
     # This process uses neither threads nor CUDA, so its workers can inherit its imports.
     with ProcessPoolExecutor(int(processes), get_context("fork")) as pool:
-        builds = []
+        builds: list[Future[object]] = []
         with suppress(EOFError, pickle.UnpicklingError):
             while True:
                 builds += map(pool.submit, pickle.load(sys.stdin.buffer))

@@ -41,8 +41,8 @@ def check_output(out: Tensor, inputs: dict[str, Any]) -> None:
     storage = out.untyped_storage()
     start, size = storage.data_ptr(), storage.nbytes()
     for name, x in inputs.items():
-        near = isinstance(x, Tensor) and x.layout is torch.strided
-        near = near and 0 <= x.data_ptr() - start < size and x.numel() and out.numel()
+        dense = isinstance(x, Tensor) and x.layout is torch.strided
+        near = dense and 0 <= x.data_ptr() - start < size and x.numel() and out.numel()
         if near and np.shares_memory(_addresses(out), _addresses(x)):
             raise ValueError(
                 f"out overlaps {name} in memory; expected it to share no element with it"

@@ -22,7 +22,8 @@ from hybrid._core.settings import is_batch_invariant
 from hybrid._core.subclasses import is_dtensor
 from hybrid._core.torch_internals import any_autocast_enabled
 from hybrid._plan.layers.dense import live_rows
-from hybrid._plan.layers.layer import WEIGHTS, LayerInputs, LayerOptions, argument_name, run_forward
+from hybrid._plan.layers.layer import WEIGHTS, LayerInputs, LayerOptions, argument_name
+from hybrid._plan.layers.run import run_forward
 from hybrid._plan.overlap import check_output
 from hybrid.quantized import QuantizedTensor, assemble, raw_parts
 

@@ -76,7 +76,7 @@ def test_gated_backward(format):
 
 
 def dense(plant, **how):
-    config = hybrid.GemmConfig(tile_m=128, tile_n=128, split_k=1)
+    config = hybrid.GemmConfig(tile_m=128, tile_n=128, cluster_m=1, cluster_n=1, split_k=1)
     a, w = rows_of("mxfp8", M, K), weights("mxfp8", N, K)
     emulated(ops.gemm, a, w.T, config=config, plant=plant, **how)
 

@@ -2,8 +2,8 @@
 
 A weight gradient sums over tokens, so its operands are quantized along them, and stored with the
 tokens contiguous. There each group starts a new block of TOKENS, and its last is padded with zeros.
-A program takes one such block. It holds the block as four quarters, of every fourth token, so that
-each thread packs whole words of the transpose.
+A program holds a block as RUN slices, of every RUN-th token. So each thread has RUN consecutive
+tokens of its columns, and writes them as one vector of the transpose, with no shared memory.
 """
 
 from typing import Any, NamedTuple
@@ -12,15 +12,17 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
+from ..approximate import reciprocal
 from ..dependent import let_next_start, wait_for_previous
 from ..interpreter import INTERPRETED
 from ..layout import Layout, Rows, load_tile, store_tile
 from ..schedule import running_maximum
-from .codec import encode_fp8, encode_fp8_words, widen
+from .codec import encode_fp8, encode_fp8_words
 from .scaling import e8m0_scale, fma, larger, largest_magnitude
 from .tiles import Blocks
 
 TOKENS = tl.constexpr(128)
+RUN = tl.constexpr(16)
 SPANS = tl.constexpr(32)  # that a program of `token_blocks_kernel` finds
 _GROUPS = tl.constexpr(128)  # per step of its scan
 
@@ -66,9 +68,9 @@ def token_blocks_kernel(
 
 @triton.jit
 def _locate(spans: tl.tensor, rows: tl.tensor, count: tl.tensor, band: tl.tensor) -> tl.tuple:
-    """This program's block, that block's first and end row, and its tile along the columns.
+    """This program's block, that block's first and end row, and its place along the columns.
 
-    Programs go through all `count` blocks of a `band` of such tiles before the next band.
+    Programs go through all `count` blocks for a `band` of such places before the next band.
     """
     strip, program = tl.program_id(0) // band, tl.program_id(0)
     block = strip % count
@@ -82,48 +84,32 @@ def _locate(spans: tl.tensor, rows: tl.tensor, count: tl.tensor, band: tl.tensor
 
 
 @triton.jit
-def _quarter(start: tl.tensor, end: tl.tensor, INDEX: tl.constexpr) -> Rows:
-    index = start + INDEX + 4 * tl.arange(0, TOKENS // 4)
+def _slice(start: tl.tensor, end: tl.tensor, INDEX: tl.constexpr) -> Rows:
+    index = start + INDEX + RUN * tl.arange(0, TOKENS // RUN)
     return Rows(0, index, index < end)
 
 
+@triton.constexpr_function
+def _store_text(count: int, bits: int) -> str:
+    kind = "v4.b32" if count == 4 else f"b{bits}"
+    values = ", ".join(f"${3 + i}" for i in range(count))
+    return f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; @p st.global.{kind} [$1], {{{values}}}; }}"
+
+
 @triton.jit
-def _reciprocal(x: tl.tensor) -> tl.tensor:
-    """Of a normal number that has a normal one. Triton's `/` takes seven instructions."""
+def _store_in_place(at: tl.tensor, values: tl.tuple, live: tl.tensor) -> None:
+    """One value, or four adjacent words. `tl.store` would pass them through shared memory."""
     if not INTERPRETED and cuda_capability_geq(8):
-        x = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], x.dtype, True, 1)
+        BITS: tl.constexpr = values[0].dtype.primitive_bitwidth
+        words = (values[0].to(tl.int32),) if BITS == 8 else values
+        arguments = (at.to(tl.int64), live.to(tl.int32)) + words  # noqa: RUF005
+        kinds: tl.constexpr = "=r,l,r,r,r,r,r" if len(values) == 4 else "=r,l,r,r"
+        tl.inline_asm_elementwise(
+            _store_text(len(values), BITS), kinds, arguments, tl.int32, False, 1
+        )
     else:
-        x = 1.0 / x
-    return x
-
-
-@triton.jit
-def _held(x: tl.tensor) -> tl.tensor:
-    """x in bf16, two to a register. Triton's own cast would take one register for each."""
-    if not INTERPRETED and cuda_capability_geq(8):
-        text: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
-        x = tl.inline_asm_elementwise(text, "=r,r,r", [x], tl.bfloat16, False, 2)
-    return x
-
-
-@triton.jit
-def _store_in_place(at: tl.tensor, x: tl.tensor, live: tl.tensor) -> None:
-    """From the threads that hold x. `tl.store` would first pass it through shared memory."""
-    if not INTERPRETED and cuda_capability_geq(8):
-        text: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.b32 [$1], $2; }"
-        arguments = at.to(tl.int64), x, live.to(tl.int32)
-        tl.inline_asm_elementwise(text, "=r,l,r,r", arguments, tl.int32, False, 1)
-    else:
-        tl.store(at, x, live)
-
-
-@triton.jit
-def _prefetch(base: tl.tensor, pitch: tl.tensor, rows: tl.tensor, first: tl.tensor) -> None:
-    """Starts bringing 256 bytes of each row into L2."""
-    if not INTERPRETED and cuda_capability_geq(8):
-        at = base + rows.to(tl.int64) * pitch + first
-        text: tl.constexpr = "prefetch.global.L2 [$1]; prefetch.global.L2 [$1+128]; mov.b32 $0, 0;"
-        tl.inline_asm_elementwise(text, "=r,l", [at], tl.int32, False, 1)
+        for i in tl.static_range(len(values)):
+            tl.store(at + i, values[i], live)
 
 
 @triton.jit
@@ -147,7 +133,7 @@ def _scale(amax: tl.tensor, blocks: Blocks) -> tl.tuple:
             amax, largest, tl.full(amax.shape, 1 / blocks.largest_element, tl.float32)
         )
         scale = larger(scale, tl.full(amax.shape, 2.0**-126, tl.float32))
-        inverse = _reciprocal(scale)
+        inverse = reciprocal(scale)
     return scale, inverse
 
 
@@ -183,7 +169,7 @@ def _store_rows(
     col, raw = first // blocks.k + tl.arange(0, x.shape[1]), tl.reshape(raw, x.shape[:2])
     if x.shape[1] == 1:  # a reduction drops the axis, where a reshape keeps a copy for each column
         at = out.scales + rows.index.to(tl.int64) * count + first // blocks.k
-        _store_in_place(at, tl.sum(raw, 1), rows.live)
+        _store_in_place(at, (tl.sum(raw, 1),), rows.live)
     else:
         store_tile(out.scales, Layout(0, 0, 0, count, 1), rows, col, col < count, raw)
 
@@ -191,7 +177,7 @@ def _store_rows(
 @triton.jit
 def _store_columns(
     out: Parts,
-    quarters: tl.tuple,
+    slices: tl.tuple,
     columns: Rows,
     block: tl.tensor,
     count: tl.tensor,
@@ -199,21 +185,22 @@ def _store_columns(
     TIES: tl.constexpr,
 ) -> None:
     """Quantizes a tile along its tokens, into `block` of the `count` in each row of `out`."""
-    WIDTH: tl.constexpr = quarters[0].shape[1]
     SCALES: tl.constexpr = TOKENS // blocks.k
-    x = [tl.reshape(widen(each), (SCALES, blocks.k // 4, WIDTH)) for each in quarters]
-    size = larger(larger(tl.abs(x[0]), tl.abs(x[1])), larger(tl.abs(x[2]), tl.abs(x[3])))
+    RUNS: tl.constexpr = blocks.k // RUN  # that share a scale
+    x = [tl.reshape(each, (SCALES, RUNS, each.shape[1])) for each in slices]
+    size = tl.abs(x[0])
+    for i in tl.static_range(1, RUN):
+        size = larger(size, tl.abs(x[i]))
     raw, inverse = _scale(largest_magnitude(size, 1), blocks)
-    words = encode_fp8_words([_scaled(each, raw, inverse, TIES) for each in x], blocks.element)
-    words, raw = tl.reshape(words, (TOKENS // 4, WIDTH)).T, tl.reshape(raw, (SCALES, WIDTH)).T
-    word = block * (TOKENS // 4) + tl.arange(0, TOKENS // 4)
-    data, layout = (
-        out.data.to(tl.pointer_type(tl.uint32)),
-        Layout(0, 0, 0, count * (TOKENS // 4), 1),
-    )
-    store_tile(data, layout, columns, word, tl.full(word.shape, True, tl.int1), words)
-    scale, layout = block * SCALES + tl.arange(0, SCALES), Layout(0, 0, 0, count * SCALES, 1)
-    store_tile(out.scales, layout, columns, scale, tl.full(scale.shape, True, tl.int1), raw)
+    words: tl.tuple = ()
+    for i in tl.static_range(0, RUN, 4):
+        four = [_scaled(each, raw, inverse, TIES) for each in x[i : i + 4]]
+        words += (encode_fp8_words(four, blocks.element),)
+    line = (columns.index.to(tl.int64) * count + block)[None, None, :] * SCALES
+    scale, run = line + tl.arange(0, SCALES)[:, None, None], tl.arange(0, RUNS)[None, :, None]
+    data, live = out.data.to(tl.pointer_type(tl.uint32)), columns.live[None, None, :]
+    _store_in_place(data + (scale * RUNS + run) * (RUN // 4), words, live)
+    _store_in_place(out.scales + scale + 0 * run, (raw,), live & (run == 0))
 
 
 @triton.jit
@@ -235,27 +222,52 @@ def transposing_kernel(
     first = tile * WIDTH
     if (start >= end) | (first >= layout.cols):
         return
-    col, quarters = first + tl.arange(0, WIDTH), ()
-    for i in tl.static_range(4):
-        source = _quarter(start, end, i)
+    col = first + tl.arange(0, WIDTH)
+    columns = Rows(0, col, col < layout.cols)
+    slices: tl.tuple = ()
+    for i in tl.static_range(RUN):
+        source = _slice(start, end, i)
         if index is not None:
             source = Rows(0, tl.load(index + source.index, source.live, other=0), source.live)
-        quarters += (load_tile(x, layout, source, col, col < layout.cols),)
+        slices += (load_tile(x, layout, source, col, columns.live),)
     if by_rows is not None:
-        for i in tl.static_range(4):
-            _store_rows(
-                by_rows, quarters[i], _quarter(start, end, i), first, layout.cols, blocks, True
-            )
-    _store_columns(
-        by_columns, quarters, Rows(0, col, col < layout.cols), block, count, blocks, True
-    )
+        for i in tl.static_range(RUN):
+            _store_rows(by_rows, slices[i], _slice(start, end, i), first, layout.cols, blocks, True)
+    _store_columns(by_columns, slices, columns, block, count, blocks, True)
+
+
+class Backward(NamedTuple):
+    """The inputs of an activation's backward. They are contiguous, and `row_scale` may be None."""
+
+    grad: Any
+    preact: Any
+    row_scale: Any
+
+
+@triton.jit
+def _load_backward(
+    x: Backward,
+    row: tl.tensor,
+    col: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    HALVES: tl.constexpr,
+) -> tl.tuple:
+    """From a block of so many `rows`. A later row reads the last one, and has a scale of zero."""
+    scale = (row < rows).to(tl.float32)
+    if x.row_scale is not None:
+        scale = tl.load(x.row_scale + row, row < rows, other=0.0).to(tl.float32)
+    start = tl.minimum(row, rows - 1)[:, None] * width
+    preact: tl.tuple = ()
+    for half in tl.static_range(HALVES):
+        at = x.preact + half * width + (start * HALVES + col[None, :])
+        preact += (tl.load(at).to(tl.float32),)
+    return tl.load(x.grad + (start + col[None, :])).to(tl.float32), scale[:, None], preact
 
 
 @triton.jit
 def dactivation_kernel(
-    grad: tl.tensor,
-    preact: tl.tensor,
-    row_scale: tl.tensor,
+    x: Backward,
     spans: tl.tensor,
     by_rows: Parts,
     by_columns: Parts,
@@ -264,55 +276,51 @@ def dactivation_kernel(
     rows: tl.tensor,
     count: tl.tensor,
     width: tl.tensor,
-    pitch: tl.tensor,
     blocks: Blocks,
     ACTIVATION: tl.constexpr,
     HALVES: tl.constexpr,
-    AHEAD: tl.constexpr,
-    WIDTH: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
-    """The epilogue of `gemm_dact` on the product `grad`, with all its results quantized.
+    """The epilogue of `gemm_dact` on the product `x.grad`, with all its results quantized.
 
-    The matrices are contiguous, and `width` is a multiple of WIDTH. `preact` has 1 or 2 HALVES that
-    wide, which make its `pitch`. Each tile writes a share of the gradient of `row_scale`.
+    `x.preact` has 1 or 2 HALVES, whose `width` is a multiple of TOKENS. A square tile would fill an
+    SM's registers and leave it waiting for memory. So PARTS programs each take some of its rows,
+    and as many its columns. They run side by side, and the second read comes from L2.
+
+    Each tile writes a share of the gradient of `x.row_scale`.
     """
-    block, start, end, tile = _locate(spans, rows, count, width // WIDTH)
-    first = tile * WIDTH
+    SIDE: tl.constexpr = TOKENS // PARTS
+    block, start, end, place = _locate(spans, rows, count, width // TOKENS * 2 * PARTS)
+    tile, part = place // (2 * PARTS), place % (2 * PARTS)
     if start >= end:
         return
-    col, live = first + tl.arange(0, WIDTH), tl.full((WIDTH,), True, tl.int1)
-    narrow, wide = Layout(0, 0, 0, width, 1), Layout(0, 0, 0, pitch, 1)
-    loaded, hidden, dpreact = (), (), ()
-    for i in tl.static_range(4):
-        # A row past the end reads the last one, and is scaled to zero.
-        own = _quarter(start, end, i)
-        source = Rows(0, tl.minimum(own.index, end - 1), tl.full(own.live.shape, True, tl.int1))
-        scale = own.live.to(tl.float32)
-        if row_scale is not None:
-            scale = tl.load(row_scale + own.index, own.live, other=0.0).to(tl.float32)
-        inputs = (load_tile(preact, wide, source, col, live),)
-        if HALVES == 2:
-            inputs += (load_tile(preact, wide, source, col + width, live),)
-        loaded += ((load_tile(grad, narrow, source, col, live), scale, inputs),)
-    if AHEAD:
-        later = start + tl.cdiv(AHEAD, width // WIDTH) * TOKENS + tl.arange(0, TOKENS)
-        later = tl.minimum(later, rows - 1)
-        _prefetch(grad, width, later, first)
-        for half in tl.static_range(HALVES):
-            _prefetch(preact, pitch, later, first + half * width)
-    for i in tl.static_range(4):
-        own = _quarter(start, end, i)
-        g, scale, inputs = loaded[i]
-        terms = ACTIVATION(*inputs)
-        if row_scale is not None:
+    skipped = start.to(tl.int64) * width  # within the block, offsets have 32 bits
+    row_scale = None if x.row_scale is None else x.row_scale + start
+    x = Backward(x.grad + skipped, x.preact + HALVES * skipped, row_scale)
+    if part < PARTS:
+        row, across = part * SIDE + tl.arange(0, SIDE), tile * TOKENS + tl.arange(0, TOKENS)
+        own = Rows(0, start + row, start + row < end)
+        grad, scale, preact = _load_backward(x, row, across, end - start, width, HALVES)
+        terms = ACTIVATION(*preact)
+        if x.row_scale is not None:
             at = row_sums + tile.to(tl.int64) * rows + own.index
-            _store_in_place(at, tl.sum(g * terms[0], 1), own.live)
-        hidden += (_held(terms[0] * scale[:, None]),)
+            _store_in_place(at, (tl.sum(grad * terms[0], 1),), own.live)
         for half in tl.static_range(HALVES):
-            values = g * scale[:, None] * terms[1 + half]
-            _store_rows(by_rows, values, own, first + half * width, pitch, blocks, False)
-            dpreact += (_held(values),)
+            values, first = grad * scale * terms[1 + half], tile * TOKENS + half * width
+            _store_rows(by_rows, values, own, first, HALVES * width, blocks, False)
+        return
+
+    col = tile * TOKENS + (part - PARTS) * SIDE + tl.arange(0, SIDE)
+    live = tl.full(col.shape, True, tl.int1)
+    hidden: tl.tuple = ()
+    dpreact: tl.tuple = ()
+    for i in tl.static_range(RUN):
+        loaded = _load_backward(x, _slice(0, 0, i).index, col, end - start, width, HALVES)
+        results = ACTIVATION(*loaded[2])
+        hidden += (results[0] * loaded[1],)
+        for half in tl.static_range(HALVES):
+            dpreact += (loaded[0] * loaded[1] * results[1 + half],)
     _store_columns(hidden_by_columns, hidden, Rows(0, col, live), block, count, blocks, False)
     for half in tl.static_range(HALVES):
-        quarters, columns = dpreact[half::HALVES], Rows(0, col + half * width, live)
-        _store_columns(by_columns, quarters, columns, block, count, blocks, False)
+        columns = Rows(0, col + half * width, live)
+        _store_columns(by_columns, dpreact[half::HALVES], columns, block, count, blocks, False)

@@ -105,7 +105,9 @@ def _plan_kernel(
                 run.cute_kernels |= dict.fromkeys(
                     variants[::2] if which == 2 else [variants[which]]
                 )
-                return schedule and schedule(operands, sizes)
+                if schedule:
+                    schedule(operands, sizes)
+                return
             loaded[which] = _load(variants[which], arch)
         function, pick = loaded[which]
         if context.device != gpu:

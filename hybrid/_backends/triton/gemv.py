@@ -89,7 +89,7 @@ def _aligned_layout(matrix: Matrix, k: int) -> Layout:
 
 
 def _layouts(p: Projection) -> Args:
-    x, w, scales, extra, bias, *routing, expert_map = p.args
+    x, w, scales, extra, bias, ids, weights, expert_map = p.args
     m = layouts_of(Operands(x, w, None, bias=bias, b_scales=scales, **extra_operand("b", extra)))
     global_scale, bias = (v and Strides(v.group_stride, v.col_stride) for v in (m.b_global, m.bias))
     return Args(
@@ -98,7 +98,8 @@ def _layouts(p: Projection) -> Args:
         m.b_scales and Layout(*m.b_scales[1:6]),
         Layout(*m.b_zeros[1:6]) if m.b_zeros else global_scale,
         bias,
-        *(None if t is None else Strides(*t.stride()) for t in routing),
+        None if ids is None else Strides(*ids.stride()),
+        None if weights is None else Strides(*weights.stride()),
         None if expert_map is None else Layout(1, len(expert_map), 0, 0, expert_map.stride(0)),
     )
 

@@ -23,7 +23,7 @@ from hybrid.triton_kernels.quant.tiles import Blocks, Tiling
 
 from .layouts import Matrices
 
-_PLANS = 1024  # kept per function
+PLANS = 1024  # kept per function
 _PER_WARP = 2048  # values in a tile
 _LONGEST_ROW = 16384  # that one program holds in registers
 
@@ -38,7 +38,7 @@ def _vector(x: Tensor | None) -> tuple[torch.dtype, int] | None:
     return None if x is None else (x.dtype, x.stride(0) if x.dim() else 0)
 
 
-def _blocks(format: Format) -> Blocks:
+def blocks_of(format: Format) -> Blocks:
     names = (format.element.name, format.scale.name)
     largest = (format.element.largest, format.scale.largest)
     return Blocks(
@@ -65,7 +65,7 @@ def _quantize_tile(x: Matrices, format: Format) -> tuple[int, int]:
     return 32, 256
 
 
-@lru_cache(_PLANS)
+@lru_cache(PLANS)
 def _plan_quantize(
     device: int, x: Matrices, format: Format, round_up: bool, counts: torch.dtype | None
 ) -> Callable[..., None]:
@@ -92,7 +92,7 @@ def _plan_quantize(
         matrix_layout(rows, width, rows * width, width, 1, itemsize),
         Layout(down, across, down * across, across, tl.constexpr(1)),
         tiling,
-        _blocks(format),
+        blocks_of(format),
         round_up and format.scale is E8M0,
         *runs,
         **options,
@@ -135,7 +135,7 @@ def quantize(
     launch(x, row_counts, data, scales, global_scale)
 
 
-@lru_cache(_PLANS)
+@lru_cache(PLANS)
 def _plan_dequantize(
     device: int,
     out: Matrices,
@@ -159,7 +159,7 @@ def _plan_dequantize(
         zeros and Layout(*zeros.steps()),
         VectorStrides(*(vector[1] if vector else 0 for vector in vectors)),
         tiling,
-        _blocks(format),
+        blocks_of(format),
         data.column_major,
         aligned={name for name, x in (("out", out), ("data", data)) if x.aligned},
         launch_pdl=True,
@@ -201,7 +201,7 @@ def dequantize(
     launch(*matrices, *vectors)
 
 
-@lru_cache(_PLANS)
+@lru_cache(PLANS)
 def _plan_swizzle(
     device: int,
     plain: Matrices,

@@ -17,10 +17,9 @@ from hybrid.triton_kernels.quant.transposing import SPANS, TOKENS, Parts
 
 from .activations import ACTIVATIONS
 from .layouts import Matrices
-from .quantization import _PLANS, _blocks
+from .quantization import PLANS, blocks_of
 
-WIDTH = 128  # the columns of a program
-WARPS = [8, 4, 8, 132, 255, 4]
+K = dict(width=32, warps=1, band=256, both=4, parts=4, dact=4, regs=None)
 
 
 @cache
@@ -38,22 +37,22 @@ def token_blocks(cu_seqlens: Tensor, rows: int, count: int) -> tuple[Tensor, Ten
     return offsets, spans
 
 
-@lru_cache(_PLANS)
+@lru_cache(PLANS)
 def _plan_transposing(
     device: int, x: Matrices, format: Format, by_rows: bool, *absent: bool
 ) -> tuple[Launcher, int]:
-    width = WIDTH if by_rows else WIDTH // (8 // WARPS[1])
+    width = 128 if by_rows else K["width"]
     across = cdiv(x.shape[1], width)
-    band = WARPS[5] or across
+    band = K["band"] // width if K["band"] and not absent[0] else across
     launcher = Launcher(
         kernels.transposing_kernel,
         None,
         band,
         x.layout(),
-        _blocks(format),
+        blocks_of(format),
         width,
         aligned={"data", "x"} if x.aligned else {"data"},
-        num_warps=WARPS[0] if by_rows else WARPS[1],
+        num_warps=K["both"] if by_rows else K["warps"],
         launch_pdl=True,
     )
     return launcher, cdiv(across, band) * band
@@ -70,7 +69,7 @@ def quantize_transposed(
     launch(count * across, x, index, spans, by_rows, Parts(*out[:2]), rows, count)
 
 
-@lru_cache(_PLANS)
+@lru_cache(PLANS)
 def _plan_dactivation(
     device: int, width: int, activation: Activation, format: Format, *kinds: Any
 ) -> Launcher:
@@ -78,15 +77,13 @@ def _plan_dactivation(
         kernels.dactivation_kernel,
         None,
         multiple(width, 8),
-        multiple(width * (1 + activation.gated), 8),
-        _blocks(format),
+        blocks_of(format),
         ACTIVATIONS[activation.name],
         1 + activation.gated,
-        WARPS[3],
-        WIDTH,
+        K["parts"],
         aligned={"data", "grad", "preact"},
-        num_warps=WARPS[2],
-        maxnreg=WARPS[4],
+        num_warps=K["dact"],
+        maxnreg=K["regs"],
         launch_pdl=True,
     )
 
@@ -113,4 +110,7 @@ def quantize_dactivation(
     kinds = (grad.dtype, preact.dtype, row_scale is not None and row_scale.dtype, spans is None)
     launch = _plan_dactivation(grad.get_device(), width, activation, format, *kinds)
     parts = [Parts(*each[:2]) for each in outputs]
-    launch(count * (width // WIDTH), grad, preact, row_scale, spans, *parts, row_sums, rows, count)
+    programs = count * (width // TOKENS.value) * 2 * K["parts"]
+    launch(
+        programs, kernels.Backward(grad, preact, row_scale), spans, *parts, row_sums, rows, count
+    )

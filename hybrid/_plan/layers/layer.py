@@ -1,8 +1,4 @@
-"""What a layer is, and the cache of its plans.
-
-A pass is planned for a bucket of token counts, and the count itself is a run-time argument. So a
-call costs one look-up, and its GEMMs neither check nor look up anything.
-"""
+"""What a layer is: its arguments, and the `Planner` that makes the steps of its passes."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -13,17 +9,11 @@ from torch import Tensor
 
 from hybrid import _backends
 from hybrid._core.call import GemmOptions, Shape
-from hybrid._core.memory import check_memory
 from hybrid._core.operands import Operands
-from hybrid._core.settings import allow_tf32
-from hybrid._core.torch_internals import current_gpu
 from hybrid._plan import cache
-from hybrid._plan.autotune import tuning
-from hybrid._plan.cache import round_up, tensor_key
+from hybrid._plan.cache import round_up
 from hybrid._plan.dispatch import light_backend
 from hybrid._plan.gemm import Gemm, Tokens
-
-from . import prebuild
 
 
 class LayerOptions(NamedTuple):
@@ -108,7 +98,6 @@ COMMON = 7
 WEIGHTS = ("w1", "w1_up", "w2")
 UP_FIELDS = {field.replace("_up", ""): field for field in LayerInputs._fields if "_up" in field}
 PER_TOKEN = ("x", "topk_weights", "topk_ids", "out", "row_scale", "x_scales")  # have a row for each
-_PER_TOKEN = frozenset(map(LayerInputs._fields.index, PER_TOKEN))
 _ABSENT = tuple(LayerInputs())
 # Returns the output, and then what backward needs beyond the inputs, the preactivation first.
 Forward = Callable[[LayerOptions, LayerInputs], tuple[Tensor, ...]]
@@ -142,11 +131,11 @@ class Planner:
 
     def __init__(self, options: LayerOptions, inputs: LayerInputs, first: Tensor) -> None:
         """`first` is x, or in backward the output's gradient."""
-        self.options = options = _bucketed(options)
+        self.options = options = bucketed(options)
         self.dtype = compute_dtype(options, first)
         self.routed, self.masked = inputs.topk_weights is not None, options.grouping == "masked_m"
         self.grouped = self.routed or options.grouping != "batch"
-        self.tokens = _capacity(first.shape[0], self.grouped)
+        self.tokens = bucket(first.shape[0], self.grouped)
         self.rows = self.tokens * inputs.topk_weights.shape[1] if self.routed else self.tokens
         if options.sorted_rows is not None:
             self.rows = options.sorted_rows
@@ -187,7 +176,7 @@ class Planner:
         how = GemmOptions(op, grouping, backend, self.options.sm_count, **options)
         return Gemm(how, tokens, transposed, zero_padding)
 
-    def launch(self, what: str, run: Callable[..., Tensor]) -> Callable[..., Any]:
+    def launch(self, what: str, run: Callable[..., Any]) -> Callable[..., Any]:
         """A step that is a Triton launch of its own, and that `explain` calls `what`."""
         return run
 
@@ -212,101 +201,17 @@ class Layer(NamedTuple):
     plan_backward: Callable[[Planner, LayerInputs, Tensor, LayerInputs], Backward]
 
 
-def run_forward(
-    layer: Layer, options: LayerOptions, tensors: tuple[Any, ...], keep: bool
-) -> tuple[Tensor, ...]:
-    """`tensors` are the `LayerInputs`, or the first COMMON of them."""
-    inputs = as_inputs(tensors)
-    try:
-        entry = _entry(layer.name, keep, options, tensors, tensors[0])
-    except (AttributeError, TypeError, IndexError, RuntimeError):
-        layer.check(options, inputs)  # names the argument that is no dense tensor, or has no hash
-        raise
-    if entry.plan is None:
-        layer.check(options, inputs)
-        planner = _checked_planner(layer, options, inputs, inputs.x)
-        prebuild.start(layer, options, inputs, keep, PER_TOKEN)
-        entry.plan = layer.plan_forward(planner, inputs, keep), inputs.x.get_device()
-    forward, gpu = entry.plan
-    if gpu < 0 or gpu == current_gpu():
-        return forward(options, inputs)
-    with torch.cuda.device(gpu):
-        return forward(options, inputs)
-
-
-def run_backward(
-    layer: Layer,
-    options: LayerOptions,
-    tensors: tuple[Any, ...],
-    grad: Tensor,
-    kept: Sequence[Tensor],
-    needs: tuple[bool, ...],
-) -> LayerInputs:
-    """`needs` says which of `tensors` need a gradient."""
-    inputs, how = as_inputs(tensors), (needs, tensor_key(grad, grad.shape[1]))
-    if kept:  # a saved-tensor hook may give the preactivation back with other strides
-        how += tensor_key(kept[0], None)
-    entry = _entry(layer.name, how, options, tensors, grad)
-    if entry.plan is None:
-        check_memory("the gradient", grad)
-        planner = _checked_planner(layer, options, inputs, grad)
-        wanted = LayerInputs._make(map(bool, as_inputs(needs)))
-        entry.plan = layer.plan_backward(planner, inputs, grad, wanted), grad.get_device()
-    backward, gpu = entry.plan
-    if gpu < 0 or gpu == current_gpu():
-        return backward(grad, inputs, kept)
-    with torch.cuda.device(gpu):
-        return backward(grad, inputs, kept)
-
-
 @lru_cache(cache.MAX_PLANS)
-def _capacity(tokens: int, grouped: bool) -> int:
+def bucket(tokens: int, grouped: bool) -> int:
     """A dense GEMM's best tile changes with each row of tiles, and a ragged one's more slowly."""
     if grouped:
         return round_up(tokens, 3)
     return round_up(tokens, 4) if tokens <= 2048 else -(-tokens // 128) * 128
 
 
-def _bucketed(options: LayerOptions) -> LayerOptions:
-    rows, expected = (n and _capacity(n, True) for n in (options.sorted_rows, options.expected_m))
+def bucketed(options: LayerOptions) -> LayerOptions:
+    rows, expected = (n and bucket(n, True) for n in (options.sorted_rows, options.expected_m))
     return options._replace(sorted_rows=rows, expected_m=expected)
-
-
-def _entry(
-    name: str, how: Any, options: LayerOptions, tensors: tuple[Any, ...], first: Tensor
-) -> Any:
-    tokens, grouping = first.shape[0], options.grouping
-    if options.sorted_rows or options.expected_m:
-        options = _bucketed(options)
-    grouped = tensors[1] is not None or grouping != "batch"
-    key = [
-        name,
-        how,
-        options,
-        type(options.gate_interleave),  # True and 1.0 equal 1, but are refused
-        type(options.sm_count),
-        first.dtype is torch.float32 and allow_tf32(),
-        tuning.active,
-        first.shape if grouping == "masked_m" else _capacity(tokens, grouped),
-    ]
-    for index, t in enumerate(tensors):
-        if t is not None:
-            shape = t.shape
-            if index < 3:  # indexing takes less host time than slicing
-                shape = shape[0] - tokens, shape[-1]
-            elif index in _PER_TOKEN:
-                shape = shape[0] - tokens, shape[1:]
-            key += index, tensor_key(t, shape)
-    return cache.entry(*key)
-
-
-def _checked_planner(
-    layer: Layer, options: LayerOptions, inputs: LayerInputs, first: Tensor
-) -> Planner:
-    for name, tensor in inputs._asdict().items():
-        if tensor is not None:
-            check_memory(argument_name(layer.name, name), tensor)
-    return Planner(options, inputs, first)
 
 
 def argument_name(layer: str, field: str) -> str:

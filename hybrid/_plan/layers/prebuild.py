@@ -20,6 +20,17 @@ from hybrid._plan.compiler import Helper, Metadata, cute_tasks, running_dry
 from hybrid._plan.passes.direct import Request, usable_cute_backend
 from hybrid.config import GemmConfig
 
+from .layer import (
+    PER_TOKEN,
+    Layer,
+    LayerInputs,
+    LayerOptions,
+    Planner,
+    as_inputs,
+    bucket,
+    compute_dtype,
+)
+
 SMALLEST_WEIGHT = 2**24  # elements of w1. A smaller layer is a toy, and not worth the processes
 _MOST_TOKENS = 16384
 _FEWEST_IN_TRAINING = 64
@@ -33,29 +44,27 @@ class Kind(NamedTuple):
         tensors: the inputs' `Metadata`. Those in `per_token` are contiguous, and have no rows.
     """
 
-    layer: Any
-    options: Any
+    layer: Layer
+    options: LayerOptions
     tensors: Any
     training: bool
     per_token: tuple[str, ...]
 
     def run(self, found: NeededKernels, counts: Iterable[int]) -> None:
         """A dry run of each bucket that holds one of `counts`."""
-        from .layer import _capacity, run_backward, run_forward
-
-        grouped = (
-            self.tensors.topk_ids is not None
-            or getattr(self.options, "grouping", "batch") != "batch"
-        )
+        grouped = self.tensors.topk_ids is not None or self.options.grouping != "batch"
         inputs = self.tensors._make(t and t.tensor() for t in self.tensors)
+        needs = inputs._make(bool(t and t.requires_grad) for t in self.tensors)
         with running_dry(found):
-            for tokens in dict.fromkeys(_capacity(count, grouped) for count in counts):
+            for tokens in dict.fromkeys(bucket(count, grouped) for count in counts):
                 resized = {n: getattr(self.tensors, n).tensor(tokens) for n in self.per_token}
-                call = self.layer, self.options, inputs._replace(**resized)
-                out, *kept = run_forward(*call, self.training)
+                t = inputs._replace(**resized)
+                forward = self.layer.plan_forward(Planner(self.options, t, t.x), t, self.training)
+                out, *kept = forward(self.options, t)
                 if self.training:
-                    needs = inputs._make(bool(t and t.requires_grad) for t in self.tensors)
-                    run_backward(*call, out, kept, needs)
+                    grad = out.to(compute_dtype(self.options, t.x))
+                    planner = Planner(self.options, t, grad)
+                    self.layer.plan_backward(planner, t, grad, needs)(grad, t, kept)
 
 
 def run_between(found: NeededKernels) -> None:
@@ -64,21 +73,15 @@ def run_between(found: NeededKernels) -> None:
         kind.run(found, range(min(counts), max(counts)))
 
 
-def start(
-    layer: Any,
-    options: Any,
-    inputs: Any,
-    training: bool,
-    per_token: tuple[str, ...] = ("x", "topk_weights", "topk_ids"),
-) -> None:
+def start(layer: Layer, options: LayerOptions, inputs: LayerInputs, training: bool) -> None:
     """Call it when a layer is planned."""
     found, tokens = devices.dry_run.get(), inputs.x.shape[0]
     large_moe = inputs.topk_ids is not None and inputs.w1.numel() >= SMALLEST_WEIGHT
     if not (found or large_moe) or inputs.x.ndim != 2:
         return
-    tensors = inputs._make(t if t is None else Metadata.of(t) for t in inputs)
+    tensors = as_inputs(tuple(t if t is None else Metadata.of(t) for t in inputs))
     named = tensors._asdict()
-    rowless = {n: t.rowless() for n in per_token if (t := named[n]) and t.shape[0] == tokens}
+    rowless = {n: t.rowless() for n in PER_TOKEN if (t := named[n]) and t.shape[0] == tokens}
     options, tensors = options._replace(sorted_rows=None), tensors._replace(**rowless)
     kind = Kind(layer, options, tensors, training, tuple(rowless))
     if found:

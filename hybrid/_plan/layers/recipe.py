@@ -225,13 +225,23 @@ def _plan_quantized_activation_gradient(
         product = empty_matrix(preact, rows, width, torch.bfloat16)
         multiply(grad, weight, groups, product, alpha=alpha)
         by_rows = empty_parts(preact, preact.shape, format)
-        outputs = (
-            by_rows,
-            *(_empty_transposed(planner, preact, cols, groups) for cols in (n, width)),
+        transposed, hidden = (_empty_transposed(planner, preact, w, groups) for w in (n, width))
+        sums = (
+            None
+            if scale is None
+            else preact.new_zeros(width // TOKEN_BLOCK, rows, dtype=torch.float32)
         )
-        sums = None if scale is None else preact.new_zeros(width // 128, rows, dtype=torch.float32)
-        finish(product, preact, scale, activation, format, blocks[1], outputs, sums)
-        dpreact, hidden = Copies(None, *outputs[:2], blocks), Copies(None, None, outputs[2], blocks)
-        return dpreact, hidden, None if sums is None else sums.sum(0)
+        finish(
+            product,
+            preact,
+            scale,
+            activation,
+            format,
+            blocks[1],
+            (by_rows, transposed, hidden),
+            sums,
+        )
+        dscale = None if sums is None else sums.sum(0)
+        return Copies(None, by_rows, transposed, blocks), Copies(None, None, hidden, blocks), dscale
 
     return run

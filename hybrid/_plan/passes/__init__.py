@@ -19,7 +19,7 @@ __all__ = ["Plan", "Request", "find"]
 # The crossovers, in rows per matrix of b. Up to them, a mixed-input GEMM beats writing b's values
 # out for the 16-bit CuTe kernel.
 FEW_ROWS = 256  # for Triton's GEMM. Rows count twice if a is quantized too
-MIXED_INPUT_ROWS = 1536  # for Hopper's
+MIXED_INPUT_ROWS = 3072  # for Hopper's. int4, which it converts fastest, has no limit
 
 
 def find(request: Request, problem: Problem) -> Plan:
@@ -66,7 +66,7 @@ def find(request: Request, problem: Problem) -> Plan:
 
 def _declined_by(cute: str | None, request: Request, problem: Problem) -> dict[str, str]:
     declined = declined_by(cute, request, problem)
-    mixed_input = problem.b_format and not problem.a_format
+    mixed_input = problem.b_format and not problem.a_format and problem.b_format.name != "int4"
     many = cute and not declined and mixed_input and _rows_per_matrix(problem) > MIXED_INPUT_ROWS
     if many and not declined_by(cute, request, dequantize_first.dequantized(problem)):
         return {str(cute): "for so many rows it is faster to dequantize b first"}

@@ -6,7 +6,11 @@ import pytest
 import torch
 
 from hybrid import GemmConfig, QuantizedTensor, explain, ops
-from hybrid._backends.cute.sm90.heuristic import FP4_DEFAULTS, FP8_WEIGHT_DEFAULTS
+from hybrid._backends.cute.sm90.heuristic import (
+    DENSE_MIXED_INPUT_DEFAULTS,
+    FP4_DEFAULTS,
+    FP8_WEIGHT_DEFAULTS,
+)
 from tests.helpers import assert_same_bits, cumulative, factors, indices, poisoned, randn
 from tests.ops.quantized_gemm.cases import check, quantized, values, weights
 
@@ -45,6 +49,13 @@ def picked(w, config, dtype=torch.bfloat16):
 def test_product_with_fp8_weights(config, format):
     a, w = randn(2, 141, RAGGED), weights(format, 2, N, RAGGED)
     decodes(ops.gemm, a, w.mT, out=poisoned(2, 141, N), config=replace(config, split_k=1))
+
+
+@each(DENSE_MIXED_INPUT_DEFAULTS)
+@pytest.mark.parametrize(("format", "split_k"), [("nvfp4", 1), ("fp8_128x128", 3)])
+def test_heights_that_are_no_power_of_two(config, format, split_k):
+    a, w = randn(341, RAGGED), weights(format, N, RAGGED)
+    decodes(ops.gemm_act, a, w.T, "swiglu", config=replace(config, split_k=split_k))
 
 
 @pytest.mark.sanitize

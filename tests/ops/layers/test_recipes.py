@@ -165,8 +165,9 @@ def test_a_pair_of_weights(inner):
 def test_fp32_weights_are_quantized_as_they_are():
     inputs = mlp_inputs(**SIZES, dtype=torch.float32)
     got = check("mlp", inputs | {"x": inputs["x"].to(HALF)}, "fp8")
+    inputs["w1"].requires_grad_()
     with torch.autocast(DEVICE.type, HALF):
-        assert_same_bits(ops.mlp(**inputs, recipe="fp8"), got["out"])
+        assert_same_bits(ops.mlp(**inputs, recipe="fp8").detach(), got["out"])
 
 
 def step(function, inputs):

@@ -109,10 +109,6 @@ def leaf(*shape):
     return torch.randn(shape, dtype=HALF, device=DEVICE, requires_grad=True)
 
 
-def moe(x, weights):
-    return ops.moe(x, indices([[0]] * 4), weights, q("mxfp8", 1, 64, 32), q("mxfp8", 1, 32, 32))
-
-
 def trained_later(*shape):
     weight = q("fp8_row", *shape)
     weight.scales.requires_grad_()
@@ -121,13 +117,10 @@ def trained_later(*shape):
 
 GRADIENTS = {
     "a": lambda: ops.gemm(leaf(4, 32), q("mxfp8", 8, 32).T),
-    "bias": lambda: ops.linear(randn(4, 32), q("mxfp8", 8, 32), leaf(8)),
     "source": lambda: ops.gemm(randn(4, 32), ops.quantize(leaf(8, 32), "mxfp8").T),
     "quantize_to": lambda: ops.gemm_act(leaf(4, 8), randn(8, 32), None, quantize_to="mxfp8")[
         1
     ].dequantize(),
-    "tokens": lambda: moe(leaf(4, 32), randn(4, 1)),
-    "router": lambda: moe(randn(4, 32), leaf(4, 1)),
     "scales, in moe": lambda: ops.moe(
         randn(4, 32),
         indices([[0]] * 4),

@@ -105,17 +105,41 @@ SHORT_RATES = Rates(
     blend=8.89,
     dram_blend=4.44,
 )
+# A plain FP8 product, of any length.
+FP8_RATES = SHORT_RATES._replace(
+    multiply=0.000316,
+    stage=66.2,
+    promote=9.91,
+    receive=0.00983,
+    fetch_in_step=0.00892,
+    crowd=0.0353,
+    echo=0.198,
+    narrow=4.88,
+    latency=946.0,
+    contention=0.00992,
+    store=0.0047,
+    idle=0.054,
+    cooperative=0.0158,
+    cluster=1050.0,
+    split=1440.0,
+    split_byte=0.0124,
+    tile=119.0,
+    subtile=250.0,
+    launch=6660.0,
+    blend=6.1,
+    dram_blend=3.81,
+)
 _SPREAD = (0.75, 0.875, 1.0, 1.125, 1.25)  # of the groups' rows, around the expected number
 _SHORT = 2**35  # multiply-adds
 
 
 def rates_for(problem: Problem) -> Rates:
     plain = problem.grouping is Grouping.BATCH and problem.epilogue is Epilogue.LINEAR
-    short = problem.groups * problem.m * problem.n * problem.k < _SHORT * (
-        1 + bool(problem.a_format)
-    )
-    weights_only = problem.b_format and not problem.a_format
-    return SHORT_RATES if plain and short and not (problem.symmetric or weights_only) else RATES
+    if not plain or problem.symmetric:
+        return RATES
+    if problem.b_format:
+        return FP8_RATES if problem.a_format else RATES
+    return SHORT_RATES if problem.groups * problem.m * problem.n * problem.k < _SHORT else RATES
 
 
 def _blend(exponent: float, *times: float) -> float:

@@ -57,7 +57,7 @@ PLAIN_DEFAULTS = _configs(
     }
 )
 SWAPPED_DEFAULTS = _configs(
-    {(128, n, 64, False): [_ALONE] for n in (224, 208, 160, 96, 80)}
+    {(128, n, 64, False): [_ALONE] for n in (240, 224, 208, 176, 160, 96, 80)}
     | {(128, n, 64, True): [_ALONE] for n in (192, 112)}
     | {(64, n, 128, True): [_ALONE] for n in (96, 48)}
 )
@@ -83,7 +83,7 @@ PLAIN_FP8_DEFAULTS = _configs(
     {
         (128, 160, 128, False): [_ALONE],
         (128, 96, 128, False): [_ALONE],
-        (128, 64, 128, False): [_ALONE],
+        (64, 96, 128, True): [_ALONE],
         (64, 32, 128, True): [_ALONE],
     }
 )
@@ -98,12 +98,16 @@ FP4_DEFAULTS = _configs(
     }
 )
 FP8_WEIGHT_DEFAULTS = [*FP4_DEFAULTS[:-1], replace(FP4_DEFAULTS[-1], tile_k=128)]
+DENSE_MIXED_INPUT_DEFAULTS = _configs(
+    {(m, 128, 128 if m < 192 else 64, False): [_ALONE] for m in (192, 160, 96, 48)}
+)
 _SPLITS = (1, 2, 3, 4, 6, 8, 16)
 
 
 def _defaults(needed: Variant, wanted: GemmConfig, pinned: bool) -> list[GemmConfig]:
     if is_mixed_input(needed):
-        return FP4_DEFAULTS if needed.format.b_packing == 2 else FP8_WEIGHT_DEFAULTS
+        tiles = FP4_DEFAULTS if needed.format.b_packing == 2 else FP8_WEIGHT_DEFAULTS
+        return tiles + DENSE_MIXED_INPUT_DEFAULTS if needed.grouping == "batch" else tiles
     plain = needed.grouping == "batch" and needed.epilogue == "linear"
     if promotes(needed):
         return FP8_DEFAULTS + PLAIN_FP8_DEFAULTS if plain else FP8_DEFAULTS

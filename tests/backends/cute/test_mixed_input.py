@@ -54,7 +54,7 @@ def test_product_with_fp8_weights(config, format):
 @each(DENSE_MIXED_INPUT_DEFAULTS)
 @pytest.mark.parametrize(("format", "split_k"), [("nvfp4", 1), ("fp8_128x128", 3)])
 def test_heights_that_are_no_power_of_two(config, format, split_k):
-    a, w = randn(341, RAGGED), weights(format, N, RAGGED)
+    a, w = randn(341, RAGGED), weights(format, 848, RAGGED)
     decodes(ops.gemm_act, a, w.T, "swiglu", config=replace(config, split_k=split_k))
 
 
@@ -85,6 +85,8 @@ def test_gathered_experts_with_a_gate(config, format, interleave):
     a, w = randn(97, 1376), weights(format, len(LENGTHS), n, 1376)
     groups = {"cu_seqlens_m": cumulative(LENGTHS), "a_idx": indices(range(rows)) * 7 % 97}
     terms = {"bias": randn(len(LENGTHS), n), "row_scale": factors(rows), "c": randn(rows, n)}
+    if format == "mxfp8" and config.tile_m == 256:  # its buffers would leave too few stages
+        del terms["c"]
     decodes(
         ops.gemm_act,
         a,

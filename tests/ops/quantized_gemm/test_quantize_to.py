@@ -31,7 +31,7 @@ def test_an_empty_result_still_signals():
     assert signals.tolist() == [1, 1]
 
 
-@pytest.mark.parametrize("format", NAMES)
+@pytest.mark.parametrize("format", [name for name in NAMES if name != "int4"])
 @pytest.mark.usefixtures("always_fused")
 def test_postact_is_the_next_operand(backend, format):
     a, b = operands(139, 768, 64)

@@ -127,6 +127,11 @@ class QuantizedTensor:
         return self._data.ndim
 
     @property
+    def dtype(self) -> torch.dtype:
+        """That of `data`."""
+        return self.data.dtype
+
+    @property
     def device(self) -> torch.device:
         return self._data.device
 

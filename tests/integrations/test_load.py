@@ -196,6 +196,24 @@ def test_gradients_pass_through_the_frozen_weights(name, tmp_path):
 
 
 @pytest.mark.offline
+@pytest.mark.parametrize("name", ["fp8_qwen3", "w4a16"])
+def test_lora_trains_as_on_the_dequantized_model(name, tmp_path):
+    peft = pytest.importorskip("peft")
+    path, plain = CASES[name].write(tmp_path)
+    gradients = []
+    for base in (load(path, "cpu", dtype=torch.float32, quantize_activations=False), plain):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules=["q_proj", "o_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(base, config)
+        model(TOKENS, labels=TOKENS).loss.backward()
+        gradients.append(
+            torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+        )
+    got, exact = gradients
+    assert (got - exact).norm() < 1e-4 * exact.norm()
+
+
+@pytest.mark.offline
 def test_fp8_activations_are_quantized_as_the_checkpoint_asks(tmp_path):
     path, plain = CASES["fp8_qwen3"].write(tmp_path)
     with hybrid.use_backend("torch"):

@@ -12,8 +12,10 @@ from hybrid.quantized import QuantizedTensor, assemble
 _BUFFERS = ("data", "scales", "global_scale", "zero_points", "column_order")
 
 
-class QuantizedLinear(nn.Module):
+class QuantizedLinear(nn.Linear):
     """A linear layer, or one projection of all experts, whose weight is held in buffers.
+
+    It is an `nn.Linear` so that PEFT puts adapters on it.
 
     Attributes:
         data, scales, global_scale, zero_points: the parts of `weight`, in the kernels' raw dtypes.
@@ -25,17 +27,18 @@ class QuantizedLinear(nn.Module):
     global_scale: Tensor | None
     zero_points: Tensor | None
     column_order: Tensor | None
+    compute_dtype = None  # or PEFT would cast its adapters to the dtype of the weight
 
     def __init__(self, in_features: int, out_features: int, bias: Tensor | None = None) -> None:
-        super().__init__()
-        self.in_features, self.out_features, self.bias = in_features, out_features, bias
+        nn.Module.__init__(self)
+        self.in_features, self.out_features, self.bias = in_features, out_features, bias  # type: ignore[assignment]
         self.format = ""
         self.activation_format: str | None = None
         for name in _BUFFERS:
             self.register_buffer(name, None)
 
     @property
-    def weight(self) -> QuantizedTensor:
+    def weight(self) -> QuantizedTensor:  # type: ignore[override]
         if not self.format:  # still loading: some models' initializers write to it
             return self.placeholder  # type: ignore[return-value]
         extra = self.zero_points if self.format == "int4" else self.global_scale

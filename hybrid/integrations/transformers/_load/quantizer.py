@@ -47,7 +47,7 @@ class LoadConfig(QuantizationConfigMixin):
 
 @register_quantizer(METHOD)
 class Quantizer(HfQuantizer):
-    is_trainable = False
+    is_trainable = True  # with adapters
     is_compileable = True
 
     def __init__(self, quantization_config: LoadConfig, **_: Any) -> None:

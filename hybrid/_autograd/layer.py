@@ -24,6 +24,7 @@ from hybrid._plan.layers.layer import (
     as_inputs,
 )
 from hybrid._plan.layers.run import run_backward, run_forward
+from hybrid._plan.layers.weight_cache import in_operator
 
 from . import main_grad
 from .autocast import autocast_disabled
@@ -63,7 +64,8 @@ def _flops(options: LayerOptions, inputs: LayerInputs, tokens: int) -> list[int]
 
 def _define_forward(layer: Layer) -> Any:
     def run(keep: bool, *call: Any) -> list[Tensor]:
-        return list(run_forward(layer, *_to_call(call), keep))
+        with in_operator():
+            return list(run_forward(layer, *_to_call(call), keep))
 
     def fake(keep: bool, *call: Any) -> list[Tensor]:
         options, inputs = _to_call(call)
@@ -90,7 +92,7 @@ def _define_backward(layer: Layer) -> Any:
 
     def run(needs: list[bool], grad: Tensor, kept: list[Tensor], *call: Any) -> list[Tensor]:
         options, inputs = _to_call(call)
-        with autocast_disabled(grad.device):
+        with autocast_disabled(grad.device), in_operator():
             grads = main_grad.run_backward(layer, options, inputs, grad, kept, tuple(needs), True)
         return [gradient for gradient in grads if gradient is not None]
 

@@ -43,7 +43,7 @@ def _plan_transposing(
 ) -> tuple[Launcher, int]:
     width = 128 if by_rows else K["width"]
     across = cdiv(x.shape[1], width)
-    band = K["band"] // width if K["band"] and not absent[0] else across
+    band = K["band"] // width if K["band"] and not absent[0] else max(across, 1)
     launcher = Launcher(
         kernels.transposing_kernel,
         None,

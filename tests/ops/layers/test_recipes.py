@@ -201,7 +201,9 @@ def test_a_graph_of_both_passes_follows_new_routing_and_weights(recipe):
         assert_same_bits(captured, step(layer, inputs))
 
 
-def test_cached_weights(monkeypatch):
+@pytest.fixture
+def copies(monkeypatch):
+    """A weak reference to each quantized copy of a 3-D weight."""
     light, copies = _backends.adapter("triton" if GPU else "torch"), []
 
     def quantize(x, format, round_up, data, *rest, real=light.quantize, **more):
@@ -209,6 +211,39 @@ def test_cached_weights(monkeypatch):
         real(x, format, round_up, data, *rest, **more)
 
     monkeypatch.setattr(light, "quantize", quantize)
+    return copies
+
+
+def test_a_fused_optimizer_ends_the_caching():
+    x, weight = normal(8, 32), normal(32, 32).float().requires_grad_()
+    with hybrid.cache_quantized_weights():
+        ops.linear(x, weight, recipe="fp8").sum().backward()
+        torch.optim.SGD([weight], lr=0.1, fused=True).step()
+        got = ops.linear(x, weight, recipe="fp8").detach()
+    assert_same_bits(got, ops.linear(x, weight, recipe="fp8").detach())
+
+
+def test_an_operator_caches_only_parameters(copies):
+    """Compiled code fills one buffer with each layer's cast weight, unseen by its version."""
+    layer, inputs = partial(ops.moe, recipe="fp8"), moe_inputs(**MOE)
+    inputs["w1"].requires_grad_()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    with hybrid.cache_quantized_weights(), torch.no_grad():
+        compiled(**inputs)
+        inputs["w2"].data.mul_(2)
+        got = compiled(**inputs)
+    assert len(copies) == 3
+    assert_same_bits(got, torch.no_grad()(layer)(**inputs))
+
+
+@pytest.mark.parametrize(("n", "k"), [(0, 32), (32, 0)])
+def test_an_empty_weight(backend, n, k):
+    inputs = {"x": normal(5, k), "weight": normal(n, k)}
+    got = evaluate(partial(ops.linear, recipe="fp8"), inputs, normal(5, n))
+    assert got["x"].shape == (5, k) and not got["x"].any() and not got["out"].any()
+
+
+def test_cached_weights(copies):
     layer, inputs = partial(ops.moe, recipe="fp8"), moe_inputs(**MOE)
     with hybrid.cache_quantized_weights():
         first = step(layer, inputs)

@@ -52,7 +52,7 @@ def gemm(name: str, inputs: Inputs) -> Check:
     skipped = (*ordered, "out", "expected_m")
     kwargs = {key: value for key, value in inputs.items() if key not in skipped}
     function = getattr(reference, name)
-    dtype = getattr(args[0], "dtype", DTYPE)
+    dtype = args[0].dtype if torch.is_tensor(args[0]) else DTYPE
     args = [_values(x, torch.float32) if isinstance(x, QuantizedTensor) else x for x in args]
     return _against(lambda dtype: function(*args, **kwargs, dtype=dtype), dtype)
 

@@ -34,7 +34,7 @@ def pytest_generate_tests(metafunc):
 def _wanted(item):
     about = "sm100" in item.nodeid or "tests/emulator/" in item.nodeid
     slow = any(name in item.nodeid for name in TOO_SLOW)
-    return about and not slow and not item.get_closest_marker("offline")
+    return about and not slow and not any(map(item.get_closest_marker, ("offline", "network")))
 
 
 @pytest.hookimpl(tryfirst=True)

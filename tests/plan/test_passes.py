@@ -84,6 +84,8 @@ def test_experts_count_their_own_rows(hopper):
 def test_symmetric_and_groups_of_k_reach_the_tuned_kernel(hopper):
     x, w = quantized("fp8_1x128", 16, 256), weights("fp8_1x128", 24, 256).T
     assert steps(ops.gemm_symmetric, x) == [PASS, PASS, ("gemm_symmetric", "cute_sm90")]
+    assert steps(ops.gemm, x, w, cu_seqlens_k=cumulative([100, 156])) == [TUNED]
+    x, w = quantized("mxfp8", 16, 256), weights("mxfp8", 24, 256).T
     assert steps(ops.gemm, x, w, cu_seqlens_k=cumulative([100, 156])) == [PASS, PASS, TUNED]
 
 

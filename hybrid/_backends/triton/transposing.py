@@ -19,7 +19,8 @@ from .activations import ACTIVATIONS
 from .layouts import Matrices
 from .quantization import PLANS, blocks_of
 
-K = dict(width=32, warps=1, band=256, both=4, parts=4, dact=4, regs=None)
+_GATHERED_BAND = 256  # columns, which stay in L2 while each token is read for each of its experts
+_PARTS = 8  # see `dactivation_kernel`
 
 
 @cache
@@ -39,11 +40,11 @@ def token_blocks(cu_seqlens: Tensor, rows: int, count: int) -> tuple[Tensor, Ten
 
 @lru_cache(PLANS)
 def _plan_transposing(
-    device: int, x: Matrices, format: Format, by_rows: bool, *absent: bool
+    device: int, x: Matrices, format: Format, by_rows: bool, gathers: bool, ragged: bool
 ) -> tuple[Launcher, int]:
-    width = 128 if by_rows else K["width"]
+    width = TOKENS.value if by_rows else 64
     across = cdiv(x.shape[1], width)
-    band = K["band"] // width if K["band"] and not absent[0] else max(across, 1)
+    band = _GATHERED_BAND // width if gathers else max(across, 1)
     launcher = Launcher(
         kernels.transposing_kernel,
         None,
@@ -52,7 +53,7 @@ def _plan_transposing(
         blocks_of(format),
         width,
         aligned={"data", "x"} if x.aligned else {"data"},
-        num_warps=K["both"] if by_rows else K["warps"],
+        num_warps=width // 32,
         launch_pdl=True,
     )
     return launcher, cdiv(across, band) * band
@@ -62,8 +63,8 @@ def quantize_transposed(
     x: Tensor, format: Format, index: Tensor | None, spans: Tensor | None, by_rows: Any, out: Any
 ) -> None:
     any_rows = Matrices.of(x)._replace(shape=(0, x.shape[1]))
-    absent = (index is None, spans is None)
-    launch, across = _plan_transposing(x.get_device(), any_rows, format, bool(by_rows), *absent)
+    kinds = bool(by_rows), index is not None, spans is not None
+    launch, across = _plan_transposing(x.get_device(), any_rows, format, *kinds)
     count, by_rows = out[0].shape[1] // TOKENS.value, by_rows and Parts(*by_rows[:2])
     rows = (x if index is None else index).shape[0]
     launch(count * across, x, index, spans, by_rows, Parts(*out[:2]), rows, count)
@@ -80,10 +81,10 @@ def _plan_dactivation(
         blocks_of(format),
         ACTIVATIONS[activation.name],
         1 + activation.gated,
-        K["parts"],
+        _PARTS,
         aligned={"data", "grad", "preact"},
-        num_warps=K["dact"],
-        maxnreg=K["regs"],
+        num_warps=4,
+        maxnreg=96,  # five CTAs on an SM gain more than a few spills cost
         launch_pdl=True,
     )
 
@@ -110,7 +111,7 @@ def quantize_dactivation(
     kinds = (grad.dtype, preact.dtype, row_scale is not None and row_scale.dtype, spans is None)
     launch = _plan_dactivation(grad.get_device(), width, activation, format, *kinds)
     parts = [Parts(*each[:2]) for each in outputs]
-    programs = count * (width // TOKENS.value) * 2 * K["parts"]
+    programs = count * (width // TOKENS.value) * 2 * _PARTS
     launch(
         programs, kernels.Backward(grad, preact, row_scale), spans, *parts, row_sums, rows, count
     )

@@ -85,7 +85,8 @@ def test_padded_copies(monkeypatch):
 @pytest.mark.parametrize(
     "format", [None, "fp8_128x128", pytest.param("int4 128 bfloat16 zeros", marks=pytest.mark.gpu)]
 )
-def test_matrix_vector_products(format):
+def test_matrix_vector_products(monkeypatch, format):
+    monkeypatch.setattr("hybrid._plan.layers.few_tokens._pays", lambda *_: True)
     rng, unit = random.Random(format or ""), 128 if "int4" in str(format) else 16
     for _ in range(CALLS if GPU else 1):
         hidden, inner = (unit * size(rng, 2080 // unit) if GPU else 16 for _ in range(2))

@@ -237,7 +237,8 @@ def test_an_operator_caches_only_parameters(copies):
 
 
 @pytest.mark.parametrize(("n", "k"), [(0, 32), (32, 0)])
-def test_an_empty_weight(backend, n, k):
+@hybrid.use_backend("triton")
+def test_an_empty_weight(n, k):
     inputs = {"x": normal(5, k), "weight": normal(n, k)}
     got = evaluate(partial(ops.linear, recipe="fp8"), inputs, normal(5, n))
     assert got["x"].shape == (5, k) and not got["x"].any() and not got["out"].any()

@@ -74,9 +74,8 @@ def test_deepseek_experts_with_fp8_activations(backend):
     x, *rest = (*routed(9, 256), *deepseek())
     plan = hybrid.explain(ops.moe, x, *rest, activation_format="fp8_1x128")
     gemms = [step for step in plan.steps if step.config]
-    native = backend != "cute_sm100"  # Blackwell's tensor cores take no fp32 block scales
     assert [(g.backend, "fp8_1x128 by fp8_128x128" in g.what) for g in gemms] == [
-        (backend, native)
+        (backend, True)
     ] * 2
     got = ops.moe(x, *rest, activation_format="fp8_1x128")
     exact = plain_moe(torch.float64, values(ops.quantize(x, "fp8_1x128")), *rest)

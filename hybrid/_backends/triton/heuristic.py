@@ -113,8 +113,10 @@ def _quantized_resources(
     stage = tile.k * (
         tile.m * a_bytes + tile.n * _bytes_per_value(problem.layouts.b, problem.b_format)
     )
-    # Converted tiles that go back to shared memory. b's stays in registers on tensor cores.
+    # Converted tiles that go back to shared memory. On tensor cores b's usually stays in registers.
     rows = tile.m if converts_a(problem, mma, tile.m) else 0
+    if mma != "scaled" and _has_4_bits(problem) and not _has_asynchronous_mma(device):
+        rows += tile.n
     if mma == "fp32" or device.kind == "hip":
         rows = tile.m + tile.n
     converted = rows * tile.k * (4 if mma == "fp32" else 2)
@@ -139,10 +141,13 @@ def _stage_bytes(problem: Problem, tile: TileShape) -> int:
     return (tile.m + tile.n) * tile.k * problem.layouts.a.dtype.itemsize
 
 
+def _has_asynchronous_mma(device: Device) -> bool:
+    return device.kind == "cuda" and device.capability[0] in (9, 10, 11)
+
+
 def _stages_in_registers(device: Device, tile: TileShape) -> int:
     """Asynchronous MMAs read shared memory themselves; otherwise one stage is in registers."""
-    asynchronous = device.kind == "cuda" and device.capability[0] in (9, 10, 11) and tile.m >= 64
-    return 0 if asynchronous else 1
+    return 0 if _has_asynchronous_mma(device) and tile.m >= 64 else 1
 
 
 def resources(problem: Problem, device: Device, tile: TileShape) -> Resources:
@@ -227,7 +232,8 @@ def _quantized_tiles(problem: Problem, device: Device) -> tuple[tuple[int, int, 
         return _BLOCK_SCALED_TILES
     if _is_lean(problem) or device.kind == "hip":
         return _LEAN_MIXED_INPUT_TILES
-    return _FP4_TILES if _has_4_bits(problem) else _FP8_TILES
+    # With mma.sync, a converted 4-bit tile passes through shared memory, and must be shorter.
+    return _FP4_TILES if _has_4_bits(problem) and _has_asynchronous_mma(device) else _FP8_TILES
 
 
 def tile_k_reason(problem: Problem, wanted: GemmConfig) -> str | None:

@@ -45,10 +45,10 @@ CASES = {
 }  # fmt: skip
 TARGETS = {
     "sm_80": ("int4", "few_rows", "fp8", "groups_of_k"),
-    "sm_89": ("fp8", "mxfp8"),
+    "sm_89": ("fp8", "mxfp8", "few_rows", "gpt_oss"),
     "sm_90": ("int4_more_rows", "few_rows", "more_rows", "gpt_oss", "fp8"),
     "sm_100": ("mxfp8", "nvfp4"),
-    "sm_120": ("mxfp8", "nvfp4"),
+    "sm_120": ("mxfp8", "nvfp4", "int4"),
     "gfx942": ("few_rows", "fp8"),
 }
 

@@ -283,7 +283,9 @@ def test_the_fit_learns_a_gpu_on_which_splitting_k_costs_more():
 
 
 def test_the_fit_times_and_saves_its_problems(tmp_path, capsys):
-    fit.main(["--short", "--measure", "2", "--no-fit", "--seconds", "0.01", "--out", str(tmp_path)])
+    fit.main(
+        ["--rates=short", "--measure", "2", "--no-fit", "--seconds", "0.01", "--out", str(tmp_path)]
+    )
     measured = capsys.readouterr().out.splitlines()[-1]
-    fit.main(["--short", "--no-fit", "--out", str(tmp_path)])
+    fit.main(["--rates=short", "--no-fit", "--out", str(tmp_path)])
     assert " of 2, " in measured and capsys.readouterr().out.splitlines() == [measured]

@@ -89,7 +89,8 @@ def test_matrix_vector_products(monkeypatch, format):
     monkeypatch.setattr("hybrid._plan.layers.few_tokens._pays", lambda *_: True)
     rng, unit = random.Random(format or ""), 128 if "int4" in str(format) else 16
     for _ in range(CALLS if GPU else 1):
-        hidden, inner = (unit * size(rng, 2080 // unit) if GPU else 16 for _ in range(2))
+        hidden, inner = (16 * size(rng, 130) if GPU else 16 for _ in range(2))
+        hidden, inner = hidden + -hidden % unit, inner + -inner % unit
         tokens, top_k = rng.randint(1, 2), rng.randint(1, 3)
         inputs = moe_inputs(tokens, 4, top_k, bias=True, hidden=hidden, inner=inner)
         inputs["topk_ids"][torch.rand_like(inputs["topk_weights"]) < 0.2] = -1

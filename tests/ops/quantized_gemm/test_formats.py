@@ -90,6 +90,8 @@ def test_gpt_oss_layout(backend):
 @pytest.mark.parametrize("tile_m", [16, 32, 64, 128])
 def test_each_fp4_tile_with_split_k(tile_m):
     tile_n, tile_k = 256 if tile_m == 128 else 128, 256 if tile_m < 64 else 128
+    if GPU and torch.cuda.get_device_properties(0).shared_memory_per_block_optin < 160 << 10:
+        tile_n = tile_k = 128
     config = hybrid.GemmConfig(tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, split_k=2)
     x, w = randn(tile_m - 3, 2688 if GPU else 640), weights("mxfp4", 264, 2688 if GPU else 640).T
     first = check(ops.gemm, x, w, config=config, backend="triton", ran="triton")

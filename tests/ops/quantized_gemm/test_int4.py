@@ -8,11 +8,9 @@ from tests.helpers import GPU, indices, randn
 
 from .cases import check, quantized, weights
 
-each_backend = pytest.mark.parametrize("backend", ["torch", "triton"])
 FORMATS = ["int4", "int4 64 float16 zeros", "int4 128 float32 zeros", "int4 row float16"]
 
 
-@each_backend
 @pytest.mark.parametrize("format", FORMATS)
 def test_dense(backend, format):
     w = weights(format, 72, 384)
@@ -28,14 +26,14 @@ def test_groups_in_steps_shorter_than_a_block(format, dtype):
     check(ops.gemm_act, a, w.mT, "swiglu", **groups, **options, ran="triton")
 
 
-@each_backend
-def test_parts_of_any_strides_and_an_odd_row(backend):
+@pytest.mark.parametrize("name", ["torch", "triton"])
+def test_parts_of_any_strides_and_an_odd_row(name):
     w = weights("int4 32 bfloat16 zeros", 40, 96)
     data, scales, zeros = (t.T.contiguous() for t in (w.data, w.scales, w.zero_points))
     w = QuantizedTensor(data, scales, "int4", dim=-2, zero_points=zeros)
-    check(ops.gemm, randn(5, 96), w, backend=backend, ran=backend)
+    check(ops.gemm, randn(5, 96), w, backend=name, ran=name)
     w = weights("int4 row float32 zeros", 9, 70)
-    check(ops.gemm, randn(5, 70), w.T, backend=backend, ran=backend)
+    check(ops.gemm, randn(5, 70), w.T, backend=name, ran=name)
 
 
 def test_zero_points_reach_the_dequantizing_pass():
@@ -43,7 +41,6 @@ def test_zero_points_reach_the_dequantizing_pass():
     check(ops.gemm, randn(16, 128), w.T, **groups, backend="triton", ran="triton")
 
 
-@each_backend
 @pytest.mark.parametrize(
     ("a_format", "b_format"),
     [

@@ -12,7 +12,7 @@ from ._autograd.modes import needs_grad, refuse_backward
 from ._core import quantized_parts as parts
 from ._core.checks import check_tensor
 from ._core.formats import DEFAULT_ZERO_POINT, FORMATS, FP32, check_format, format_of
-from ._core.operands import FLOATS
+from ._core.operands import FLOATS, INDICES
 from ._core.quantized_parts import viewed_as
 from ._core.torch_internals import GetAttrKey, register_pytree_node
 from ._plan.dispatch import light_backend
@@ -167,7 +167,7 @@ class QuantizedTensor:
         if not -self.ndim <= dim < self.ndim:
             raise ValueError(f"dim is {dim}; expected a dimension of shape {tuple(self.shape)}")
         dim, extent = dim % self.ndim, self.shape[dim]
-        span = (parts.check_range(start, length, extent), length)
+        span = (parts.checked_start(start, length, extent), length)
         if dim < self.ndim - 2:
             return self._map(lambda part: part.narrow(dim, *span))
         format = format_of(self._format, self.shape[self.block_dim], self._scales)
@@ -186,7 +186,8 @@ class QuantizedTensor:
     def copy_(self, other: "QuantizedTensor") -> "QuantizedTensor":
         """Overwrites the parts in place with those of `other`, which has the same format and shape.
 
-        Nothing is written unless every part fits.
+        Nothing is written unless every part fits. The two may overlap. A scale that this view
+        shares with the rest of a row, matrix or batch changes for all of it.
         """
         if not isinstance(other, QuantizedTensor):
             raise TypeError(f"other has type {type(other).__name__}; expected a QuantizedTensor")
@@ -210,21 +211,27 @@ class QuantizedTensor:
         return self
 
     def state_dict(self, prefix: str = "") -> dict[str, Tensor]:
-        """Contiguous tensors for `from_state_dict`, with K last. They may share this one's memory.
+        """Contiguous tensors for `from_state_dict`, with K last. `data` may be this one's memory.
 
         `format` and `block_dim` are tensors too, so that safetensors saves them.
         """
-        q = self.mT if self._transposed else self
-        global_scale = None if q._global_scale is None else q._global_scale.clone()  # often shared
+        scales = {
+            "scales": viewed_as(self._scales, self._dtypes[1]),
+            "global_scale": self._global_scale,
+            "zero_points": self._zero_points,
+        }
         state = {
-            "data": viewed_as(q._data.contiguous(), self._dtypes[0]),
-            "scales": viewed_as(q._scales.contiguous(), self._dtypes[1]),
-            "global_scale": global_scale,
-            "zero_points": q._zero_points,
+            "data": viewed_as(self._data.contiguous(), self._dtypes[0]),
+            # Shards may share these, and safetensors refuses tensors that overlap.
+            **{
+                key: t.clone(memory_format=torch.contiguous_format)
+                for key, t in scales.items()
+                if t is not None
+            },
             "format": torch.tensor(list(self._format.encode()), dtype=torch.uint8, device="cpu"),
             "block_dim": torch.tensor(self.block_dim, device="cpu"),
         }
-        return {prefix + key: t.detach().contiguous() for key, t in state.items() if t is not None}
+        return {prefix + key: tensor.detach() for key, tensor in state.items()}
 
     @staticmethod
     def from_state_dict(state: Mapping[str, Tensor], prefix: str = "") -> "QuantizedTensor":
@@ -234,6 +241,7 @@ class QuantizedTensor:
             raise ValueError(f"state lacks {missing}; expected what state_dict gives")
         data, scales, format, dim = (state[key] for key in keys)
         check_tensor(keys[2], format, (torch.uint8,), ndim=1)
+        check_tensor(keys[3], dim, INDICES)
         if dim.tolist() not in (-1, -2):
             raise ValueError(f"{keys[3]} is {dim.tolist()}; expected -1 or -2")
         outer, zeros = (state.get(prefix + key) for key in ("global_scale", "zero_points"))
@@ -265,13 +273,7 @@ class QuantizedTensor:
 
     def __getitem__(self, index: Any) -> "QuantizedTensor":
         """Some matrices of a batch, by ints, slices or tensors of indices."""
-        index = index if isinstance(index, tuple) else (index,)
-        used = sum(_dimensions_used(part) for part in index)
-        if used > self.ndim - 2:
-            raise IndexError(
-                f"index covers {used} dimensions of shape {tuple(self.shape)}; expected at most "
-                f"{self.ndim - 2}, since only batch dimensions can be indexed"
-            )
+        index = parts.checked_batch_index(index, self.shape)
         return self._map(lambda part: part[index])
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
@@ -358,14 +360,6 @@ def _kernel_scales(q: QuantizedTensor) -> tuple[Tensor, Tensor | None]:
     if outer is None:
         return scales, q._zero_points
     return scales, parts.widened(outer)
-
-
-def _dimensions_used(index: Any) -> int:
-    if index is Ellipsis:
-        raise IndexError("index holds ...; expected indices of batch dimensions only")
-    if isinstance(index, Tensor) and index.dtype in (torch.bool, torch.uint8):
-        return index.ndim
-    return 0 if index is None else 1
 
 
 _TENSORS = ("_data", "_scales", "_global_scale", "_zero_points", "_history")

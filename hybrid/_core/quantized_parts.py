@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from .checks import check_count, check_shape, check_tensor
 from .formats import FP32, INT4, INT4_GROUPS, Format, check_blocks
@@ -108,7 +109,26 @@ def checked_zero_points(
     return zeros.detach().mT if transposed else zeros.detach()
 
 
-def check_range(start: Any, length: Any, extent: int) -> int:
+def checked_batch_index(index: Any, shape: torch.Size) -> tuple[Any, ...]:
+    """`index` as a tuple, which applies alike to every part."""
+    index = index if isinstance(index, tuple) else (index,)
+    if (used := sum(_dimensions_used(entry) for entry in index)) > len(shape) - 2:
+        raise IndexError(
+            f"index covers {used} dimensions of shape {tuple(shape)}; expected at most "
+            f"{len(shape) - 2}, since only batch dimensions can be indexed"
+        )
+    return index
+
+
+def _dimensions_used(index: Any) -> int:
+    if index is Ellipsis:
+        raise IndexError("index holds ...; expected indices of batch dimensions only")
+    if isinstance(index, Tensor) and index.dtype in (torch.bool, torch.uint8):
+        return index.ndim
+    return 0 if index is None else 1
+
+
+def checked_start(start: Any, length: Any, extent: int) -> int:
     """`start`, counted from the front."""
     check_count("start", start, -extent)
     check_count("length", length, 0)
@@ -134,7 +154,7 @@ def narrow_blocks(
 
 
 def checked_copy(name: str, target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
-    """The two, without the dimensions that `target` is expanded along."""
+    """The two, in separate memory, and without the dimensions that `target` is expanded along."""
     check_shape(f"other.{name}", source, target.shape)
     if target.dtype is torch.float32:
         source = widened(source)
@@ -151,4 +171,6 @@ def checked_copy(name: str, target: Tensor, source: Tensor) -> tuple[Tensor, Ten
                     "tensor has only one there"
                 )
             target, source = target.narrow(dim, 0, 1), first
+    if not is_compiling() and source.untyped_storage() is target.untyped_storage():
+        source = source.clone()
     return target, source

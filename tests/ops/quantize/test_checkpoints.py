@@ -44,6 +44,15 @@ def test_copy_refits_what_was_wrapped(format):
     assert torch.equal(dequantize(alias), torch.stack((first, dequantize(other[1]))))
 
 
+@each_format
+@pytest.mark.parametrize("dim", [0, 1])
+def test_copy_reads_an_overlapping_source_before_it_writes(format, dim):
+    q = quantized(format, 384, 384)
+    source, target = q.narrow(dim, 0, 256), q.narrow(dim, 128, 256)
+    expected = dequantize(source)
+    assert torch.equal(dequantize(target.copy_(source)), expected)
+
+
 def nvfp4(global_scale):
     q = quantized("nvfp4", 2, 4, 32)
     scale = None if global_scale is None else torch.tensor(global_scale, device=DEVICE)
@@ -116,6 +125,20 @@ def test_safetensors_and_torch_load_restore_everything(format, tmp_path):
         assert_same(QuantizedTensor.from_state_dict(state, name), tensors[name])
     with pytest.raises(ValueError, match=r"lacks \['d\.data'"):
         QuantizedTensor.from_state_dict(state, "d.")
+    with pytest.raises(TypeError, match=r"a\.block_dim has type int"):
+        QuantizedTensor.from_state_dict(state | {"a.block_dim": -1}, "a.")
+
+
+@pytest.mark.parametrize("format", ["fp8_tensor", "fp8_row", "nvfp4", "int4 row float16 zeros"])
+def test_shards_that_share_scales_go_in_one_file(format, tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    q = quantized(format, 8, 64)
+    shards = {"a.": q.narrow(1, 0, 32), "b.": q.narrow(1, 32, 32)}
+    state = {key: t for name, q in shards.items() for key, t in q.state_dict(name).items()}
+    safetensors.save_file(state, tmp_path / "file")
+    state = safetensors.load_file(tmp_path / "file")
+    for name, shard in shards.items():
+        assert_same(QuantizedTensor.from_state_dict(state, name), shard)
 
 
 @pytest.mark.parametrize(

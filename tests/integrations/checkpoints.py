@@ -3,6 +3,7 @@
 A layout is a function from (rows, K) to a matrix's tensors and its float64 values.
 """
 
+import itertools
 import json
 import math
 import re
@@ -19,6 +20,7 @@ MODELS = {
     "qwen3_moe": {"num_experts": EXPERTS},
     "mixtral": {"num_local_experts": EXPERTS},
     "gpt_oss": {"num_local_experts": EXPERTS},
+    "llama4_text": {"num_local_experts": EXPERTS, "intermediate_size_mlp": INNER},
     "deepseek_v3": {
         **{"n_routed_experts": EXPERTS, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0},
         **{"q_lora_rank": 128, "kv_lora_rank": 128, "v_head_dim": 64},
@@ -34,7 +36,8 @@ PROJECTIONS = r".*(_proj|_proj_with_mqa|\.w[123]|\.w(q_a|q_b|kv|o_a|o_b))"
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]).double()
 
 
-def build(name, **overrides):
+def build(name, multimodal=None, **overrides):
+    """`multimodal` is the type and the other settings of a model that has this one inside."""
     settings = {
         **{"vocab_size": VOCABULARY, "hidden_size": HIDDEN, "num_hidden_layers": 1},
         **{"intermediate_size": INNER, "moe_intermediate_size": INNER, "num_experts_per_tok": 2},
@@ -43,7 +46,11 @@ def build(name, **overrides):
         "initializer_range": 0.1,
     }
     config = transformers.AutoConfig.for_model(name, **settings | MODELS.get(name, {}) | overrides)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    auto = transformers.AutoModelForCausalLM
+    if multimodal:
+        config = transformers.AutoConfig.for_model(**multimodal, text_config=config.to_dict())
+        auto = transformers.AutoModelForImageTextToText
+    model = auto.from_config(config, dtype=torch.bfloat16)
     model.config.architectures = [type(model).__name__]
     for key, parameter in model.named_parameters():
         if key.endswith("bias"):  # they start at zero, which would test nothing
@@ -89,12 +96,26 @@ def quantized_tensors(model, layout, targets=PROJECTIONS, convert=None):
             stored[key] = values[key] = tensor
         elif tensor.ndim == 3:  # all experts in one tensor, with K before the rows
             parts, matrices = zip(*[layout(*w.T.shape) for w in tensor], strict=True)
-            stored |= {name + end: torch.stack([each[end] for each in parts]) for end in parts[0]}
+            for end, first in parts[0].items():  # they share a scalar
+                stored[name + end] = torch.stack([p[end] for p in parts]) if first.ndim else first
             values[key] = torch.stack(matrices).mT
         else:
             parts, values[key] = convert(name, tensor) if convert else layout(*tensor.shape)
             stored |= {f"{name}.{part}": t for part, t in parts.items()}
     return stored, values
+
+
+def split_experts(stored, values, layout):
+    """Replaces experts that lie in one tensor, with K before the rows, by a matrix for each."""
+    for key in [key for key in stored if re.fullmatch(STACKED, key)]:
+        (count, k, rows), (experts, _, projection) = stored.pop(key).shape, key.rpartition(".")
+        names = ["gate_proj", "up_proj"] if projection == "gate_up_proj" else [projection]
+        matrices = []
+        for index, name in itertools.product(range(count), names):
+            parts, matrix = layout(rows // len(names), k)
+            stored |= {f"{experts}.{index}.{name}.{part}": t for part, t in parts.items()}
+            matrices.append(matrix)
+        values[key] = torch.cat(matrices).view(count, rows, k).mT
 
 
 def dequantized_model(folder, config, values, dtype=torch.float32):
@@ -155,9 +176,9 @@ def deepseek_v4(name, weight, dtype=torch.float8_e8m0fnu):
     return parts | {"scale": parts["scale"].to(dtype)}, values
 
 
-def modelopt_nvfp4(rows, k):
+def modelopt_nvfp4(rows, k, outer=None):
     data, elements = _fp4(rows, k)
-    outer = (0.5 + torch.rand(())) / 1024
+    outer = (0.5 + torch.rand(())) / 1024 if outer is None else outer
     scales = _scales(rows, k, (1, 16), 300).to(torch.float8_e4m3fn)
     parts = {"weight": data, "weight_scale": scales, "weight_scale_2": outer}
     values = elements * _spread(scales, (1, 16), (rows, k)) * outer.double()

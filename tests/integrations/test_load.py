@@ -214,6 +214,17 @@ def test_lora_trains_as_on_the_dequantized_model(name, tmp_path):
 
 
 @pytest.mark.offline
+@pytest.mark.filterwarnings("ignore:The following .*_pattern keys")
+def test_no_adapter_goes_where_the_experts_would_bypass_it(tmp_path):
+    peft = pytest.importorskip("peft")
+    path, _ = CASES["w4a16"].write(tmp_path)
+    model = peft.get_peft_model(load(path, "cpu"), peft.LoraConfig(target_modules="all-linear"))
+    with hybrid.use_backend("torch"):
+        model(TOKENS, labels=TOKENS).loss.backward()
+    assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
+
+
+@pytest.mark.offline
 def test_fp8_activations_are_quantized_as_the_checkpoint_asks(tmp_path):
     path, plain = CASES["fp8_qwen3"].write(tmp_path)
     with hybrid.use_backend("torch"):
@@ -332,6 +343,8 @@ DAMAGE = {
         ("modelopt", f"{EXPERT}.weight_scale_2", "missing"),
         ("modelopt", f"{ATTENTION}.pre_quant_scale", "added"),
         ("awq", f"{EXPERT}.qzeros", "missing"),
+        ("awq", f"{ATTENTION}.lora_A.weight", "added"),
+        ("modelopt", f"{EXPERT}.input_quantizer._pre_quant_scale", "added"),
         ("gptq_reordered", f"{ATTENTION}.g_idx", "missing"),
         ("gptq_reordered", f"{ATTENTION}.g_idx", "halved"),
         ("w4a16_reordered", f"{ATTENTION}.weight_g_idx", "missing"),
@@ -358,6 +371,7 @@ ROTATION = {"config_groups": {"v": {"apply": [{"location": "input"}]}}}
         (c.GPTQ | {"bits": 8}, "bits=8"),
         (c.GPTQ | {"checkpoint_format": "marlin"}, "marlin"),
         (c.GPTQ | {"dynamic": {r"+:.*q_proj": {"bits": 8}}}, "q_proj has bits=8"),
+        (c.GPTQ | {"sym": True}, "qzeros are not 8 in GPTQ version 1"),
         (c.AWQ | {"version": "gemv"}, "gemv"),
         (c.NVFP4 | {"quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
         (c.compressed(num_bits=8), "int8"),

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from hybrid._core.checks import check_shape
+
 from .._register import register
 from .schemes import check_scheme
 
@@ -30,6 +32,8 @@ _REFUSED_KEYWORDS = (
     "tp_plan",
     "tp_size",
 )
+# Types that transformers lacks, of checkpoints that are another model under a name of their own.
+_SAME_MODEL_TYPE = {"kimi_k2": "deepseek_v3"}
 
 
 def load(
@@ -66,7 +70,7 @@ def load(
     remote = kwargs.pop("trust_remote_code", None)
     dtype = kwargs.pop("dtype", kwargs.pop("torch_dtype", None))
     wants_info = kwargs.pop("output_loading_info", False)
-    config, kwargs = _config(name_or_path, hub | {"trust_remote_code": remote}, kwargs)
+    config, kwargs = _config(name_or_path, hub, remote, kwargs)
     scheme = _scheme(config, name_or_path, hub)
     check_scheme(scheme)
     config.quantization_config = {
@@ -83,22 +87,30 @@ def load(
         dtype=dtype,
         trust_remote_code=remote,
         output_loading_info=True,
-        **hub | kwargs | {"use_safetensors": True},
+        **hub | kwargs | {"use_safetensors": True, "ignore_mismatched_sizes": True},
     )
+    for key, shape, expected in sorted(info["mismatched_keys"]):
+        check_shape(key, shape, expected)
     if missing := sorted(info["missing_keys"]):  # transformers has made up their values
         more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
         raise ValueError(f"the checkpoint has no {', '.join(missing[:5])}{more}")
     return (model, info) if wants_info else model
 
 
-def _config(name: Any, hub: dict[str, Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _config(
+    name: Any, hub: dict[str, Any], trust_remote_code: bool | None, kwargs: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
     """A config that is ours to change, and the keywords that are not its fields."""
-    from transformers import AutoConfig, PreTrainedConfig
+    from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
     config = kwargs.pop("config", None)
     if isinstance(config, PreTrainedConfig):
         return copy.deepcopy(config), kwargs
-    return AutoConfig.from_pretrained(config or name, return_unused_kwargs=True, **hub, **kwargs)
+    name, kwargs = config or name, kwargs | {"return_unused_kwargs": True}
+    fields, _ = PreTrainedConfig.get_config_dict(name, **hub)
+    if not trust_remote_code and (same := _SAME_MODEL_TYPE.get(fields.get("model_type", ""))):
+        return CONFIG_MAPPING[same].from_dict(fields | {"model_type": same}, **kwargs)
+    return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, **hub, **kwargs)
 
 
 def _scheme(config: Any, name: Any, hub: dict[str, Any]) -> dict[str, Any]:
@@ -119,8 +131,16 @@ def _scheme(config: Any, name: Any, hub: dict[str, Any]) -> dict[str, Any]:
 
 
 def _model_class(config: Any, trust_remote_code: bool | None) -> Any:
+    """The class that the config names, if that is one for this config, or else an auto class."""
     import transformers
 
-    if config.architectures and not (trust_remote_code and hasattr(config, "auto_map")):
-        return getattr(transformers, config.architectures[0], transformers.AutoModelForCausalLM)
-    return transformers.AutoModelForCausalLM
+    if trust_remote_code and hasattr(config, "auto_map"):
+        return transformers.AutoModelForCausalLM
+    named = getattr(transformers, config.architectures[0], None) if config.architectures else None
+    if getattr(named, "config_class", None) is type(config):
+        return named
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return named or transformers.AutoModelForCausalLM

@@ -14,6 +14,11 @@ from hybrid._core.checks import check_shape
 
 # The last part of a tensor's name that only a quantized matrix has.
 _QUANTIZED_PARTS = re.compile(r"qweight|qzeros|g_idx|scales|blocks|weight_(packed|scale.*)")
+# Calibration of activations and of the KV cache. We scale at run time, or stay in 16 bits.
+CALIBRATION = re.compile(
+    r"[._](?:(?:input|output|act|activation|kv|[qkv])_(?:global_scale|scale|zero_point)"
+    r"|[kv]_proj\.[kv]_bias|quantizer\._amax)$"
+)
 _PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
 # Experts that are stored as one tensor have parts such as gate_up_proj_scale_inv.
 _STACKED = re.compile(r"(.+\.(?:gate_up|up|down)_proj)(?:_(\w+))?")
@@ -30,6 +35,7 @@ class StoredMatrix:
         stacked: whether the tensors hold all the experts of a layer.
         expert: which of those this is, and how many there are.
         transposed: whether it is stored as (K, rows).
+        module_name, module_class: what a tool that held the model in memory knew it as.
     """
 
     name: str
@@ -37,6 +43,8 @@ class StoredMatrix:
     stacked: bool
     expert: tuple[int, int] | None = None
     transposed: bool = False
+    module_name: str = ""
+    module_class: str = "Linear"
     taken: set[str] = field(init=False, default_factory=set)
 
     def __contains__(self, part: str) -> bool:
@@ -60,10 +68,11 @@ class StoredMatrix:
         if tensor.dtype not in dtypes:
             expected = " or ".join(map(str, dtypes))
             raise ValueError(f"{key} has dtype {tensor.dtype}; expected {expected}")
-        batch = self.expert[1:] if self.expert else ()
+        expert = self.expert if tensor.ndim else None  # a scalar is that of all experts
+        batch = expert[1:] if expert else ()
         order = -1 if self.transposed else 1
         check_shape(key, tensor, *[(*batch, *shape[::order]) for shape in shapes])
-        tensor = tensor[self.expert[0]] if self.expert else tensor
+        tensor = tensor[expert[0]] if expert else tensor
         return (tensor.t() if self.transposed else tensor).reshape(shapes[0])
 
 
@@ -76,6 +85,8 @@ def quantized_matrices(paths: Iterable[str]) -> list[StoredMatrix]:
     for path in paths:
         file = safe_open(path, framework="pt")
         for key in file.keys():  # noqa: SIM118
+            if CALIBRATION.search(key):
+                continue
             if stacked := _STACKED.fullmatch(key):
                 name, part = stacked[1], _STACKED_PARTS.get(stacked[2], stacked[2])
             else:
@@ -85,6 +96,12 @@ def quantized_matrices(paths: Iterable[str]) -> list[StoredMatrix]:
             narrow = dtype not in _PLAIN_DTYPES if part == "weight" else dtype.startswith("F8")
             if narrow or _QUANTIZED_PARTS.fullmatch(part):
                 quantized.add((name, bool(stacked)))
+    # What lies below a matrix, such as an adapter, is a part too, so that it is not overlooked.
+    for (name, _), tensors in parts.items():
+        owner = name
+        while owner := owner.rpartition(".")[0]:
+            if (owner, False) in quantized:
+                parts[owner, False] |= {t[0][len(owner) + 1 :]: t for t in tensors.values()}
     return [
         StoredMatrix(name, parts[name, stacked], stacked) for name, stacked in sorted(quantized)
     ]

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hybrid._core.formats import FORMATS
+from hybrid._core.formats import DEFAULT_ZERO_POINT, FORMATS
 from hybrid._core.operands import FLOATS
 
 from .._experts import _gating
 from .files import StoredMatrix
-from .modules import QuantizedExperts, QuantizedLinear
+from .modules import QuantizedExperts, QuantizedProjection
 from .weights import Request, Weight
 
 Read = Callable[[Request], Weight]
@@ -28,7 +28,7 @@ def fill_linear(linear: Any, stored: StoredMatrix, read: Read) -> None:
 def fill_plain(module: Any, stored: StoredMatrix, read: Read) -> None:
     """Dequantizes into the weight of a module that is not a plain product, such as a router."""
     (rows, k), device = module.weight.shape, module.weight.device
-    linear = QuantizedLinear(k, rows)
+    linear = QuantizedProjection(k, rows)
     _store(linear, stored.name, [read(Request(stored, rows, k, device))], device)
     columns = slice(None) if linear.column_order is None else linear.column_order
     module.weight[:, columns] = linear.weight.dequantize(module.weight.dtype)
@@ -66,7 +66,7 @@ def fill_experts(
             joined = len(first) == 2 and _joinable(first[0], first[1], width)
             for projection in ("gate_up_proj", "down_proj") if joined else stored:
                 rows, k = shapes.get(projection, (width, hidden))
-                experts.add_module(projection, QuantizedLinear(k, rows))
+                experts.add_module(projection, QuantizedProjection(k, rows).eval())
         for projection, linear in experts.named_children():
             parts = [weights[projection]] if projection in weights else first
             _store(linear, f"{name}'s {projection}", parts, device, (index, count))
@@ -137,7 +137,7 @@ def _allocate(part: str, shape: tuple[int, ...], dtype: torch.dtype, device: Any
     """Parts that only some experts have start with the values that stand for their absence."""
     tensor = torch.empty(shape, dtype=dtype, device=device)
     if part == "zero_points":
-        return tensor.fill_(8)
+        return tensor.fill_(DEFAULT_ZERO_POINT)
     if part == "column_order":
         return tensor.copy_(torch.arange(shape[-1], device=device))
     return nn.Parameter(tensor, requires_grad=False) if part == "bias" else tensor

@@ -12,10 +12,8 @@ from hybrid.quantized import QuantizedTensor, assemble
 _BUFFERS = ("data", "scales", "global_scale", "zero_points", "column_order")
 
 
-class QuantizedLinear(nn.Linear):
-    """A linear layer, or one projection of all experts, whose weight is held in buffers.
-
-    It is an `nn.Linear` so that PEFT puts adapters on it.
+class QuantizedProjection(nn.Module):
+    """A frozen weight, or one for each expert, that is held in buffers.
 
     Attributes:
         data, scales, global_scale, zero_points: the parts of `weight`, in the kernels' raw dtypes.
@@ -27,27 +25,21 @@ class QuantizedLinear(nn.Linear):
     global_scale: Tensor | None
     zero_points: Tensor | None
     column_order: Tensor | None
-    compute_dtype = None  # or PEFT would cast its adapters to the dtype of the weight
 
     def __init__(self, in_features: int, out_features: int, bias: Tensor | None = None) -> None:
         nn.Module.__init__(self)
-        self.in_features, self.out_features, self.bias = in_features, out_features, bias  # type: ignore[assignment]
+        self.in_features, self.out_features, self.bias = in_features, out_features, bias
         self.format = ""
         self.activation_format: str | None = None
         for name in _BUFFERS:
             self.register_buffer(name, None)
 
     @property
-    def weight(self) -> QuantizedTensor:  # type: ignore[override]
+    def weight(self) -> QuantizedTensor:
         if not self.format:  # still loading: some models' initializers write to it
             return self.placeholder  # type: ignore[return-value]
         extra = self.zero_points if self.format == "int4" else self.global_scale
         return assemble(self.data, self.scales, extra, self.format)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.column_order is not None:
-            x = x.index_select(-1, self.column_order)
-        return ops.linear(x, self.weight, self.bias, activation_format=self.activation_format)
 
     def extra_repr(self) -> str:
         return (
@@ -68,10 +60,19 @@ class QuantizedLinear(nn.Linear):
                 setattr(self, name, getattr(self, name).view(dtype))
 
 
+class QuantizedLinear(QuantizedProjection, nn.Linear):  # type: ignore[misc]
+    """PEFT puts adapters on any `nn.Linear`, so the experts' projections are none."""
+
+    compute_dtype = None  # or PEFT would cast its adapters to the dtype of the weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.column_order is not None:
+            x = x.index_select(-1, self.column_order)
+        return ops.linear(x, self.weight, self.bias, activation_format=self.activation_format)
+
+
 class QuantizedExperts(nn.Module):
     """A layer's experts: `down_proj`, after `gate_up_proj`, `up_proj`, or `gate_proj` and that."""
-
-    down_proj: QuantizedLinear
 
     def __init__(self, num_experts: int) -> None:
         super().__init__()
@@ -106,3 +107,21 @@ class QuantizedExperts(nn.Module):
         if up.column_order is not None:
             out = out.sum(-2)
         return out.to(hidden_states.dtype)  # they differ under autocast
+
+
+class QuantizedLlama4Moe(nn.Module):
+    """Llama 4's block, whose own code would run every expert on every token."""
+
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.top_k = block.top_k
+        self.experts, self.router = block.experts, block.router
+        self.shared_expert = block.shared_expert
+
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        x = hidden_states.flatten(0, -2)
+        scores, logits = self.router(x)
+        # A score scales its expert's input, so each choice becomes a token with one choice.
+        scores, ids = (chosen[..., None] for chosen in scores.topk(self.top_k))
+        routed = self.experts(x[:, None] * scores, ids, torch.ones_like(scores))
+        return self.shared_expert(x) + routed.sum(1), logits

@@ -21,9 +21,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hybrid._core.checks import check_shape
 
-from .files import StoredMatrix, quantized_matrices
+from .files import CALIBRATION, StoredMatrix, quantized_matrices
 from .fill import Read, fill_experts, fill_linear, fill_plain
-from .modules import QuantizedExperts, QuantizedLinear
+from .modules import QuantizedExperts, QuantizedLinear, QuantizedLlama4Moe
 from .schemes import read
 from .weights import Request, Weight
 
@@ -33,8 +33,10 @@ _PER_EXPERT = re.compile(r"(.+)\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w2|w3)")
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 # Small modules that do more than multiply by their (rows, K) weight, by the name of their class.
 _DEQUANTIZED = re.compile(r".*(Router|Gate|Gating|Embedding|GroupedLinear)")
-# Small linear layers whose parents read their weights: Mamba's, and DeepSeek-V3.2's indexer's.
-_READ_BY_PARENT = (".dt_proj", ".weights_proj")
+# Small linear layers whose parents read their weights: in Mamba, DeepSeek-V3.2 and LongCat.
+_READ_BY_PARENT = (".dt_proj", ".weights_proj", ".router.classifier")
+# What transformers' registry of experts would say of Llama 4's, which are not in it.
+_LLAMA4_FLAGS = {"has_gate": True, "has_bias": False, "is_transposed": True}
 
 
 @register_quantization_config(METHOD)
@@ -74,12 +76,17 @@ class Quantizer(HfQuantizer):
         modules = dict(model.named_modules())
         locate = _locator(model, self.quantization_config.key_mapping)
         experts: dict[str, dict[tuple[str, int], StoredMatrix]] = defaultdict(dict)
-        filled = []
+        filled: list[str] = []  # as the model names them, and as the files do
         for stored in quantized_matrices(checkpoint_files):
             name, projection, index, conversions = locate(stored)
             if (module := modules.get(name)) is None:
                 continue  # such as a multi-token prediction layer, which transformers reports
             kind = type(module)
+            stored.module_name = f"{name}.{index}.{projection}" if projection else name
+            if isinstance(module, nn.Embedding):
+                stored.module_class = "Embedding"
+            if kind.__name__ == "Llama4TextExperts":
+                vars(module).update(_LLAMA4_FLAGS)
             is_linear = kind.forward is nn.Linear.forward or kind.__name__ == "FalconLinear"
             if projection and hasattr(module, "has_gate") and hasattr(module, "is_transposed"):
                 experts[name] |= _expert_matrices(module, stored, projection, index, conversions)
@@ -89,18 +96,22 @@ class Quantizer(HfQuantizer):
                 linear = QuantizedLinear(module.in_features, module.out_features, module.bias)
                 self._replace(model, name, linear, stored.nbytes)
                 self.fills.append(partial(fill_linear, linear, stored))
-                filled.append(name)
+                filled += name, stored.name
             elif is_linear or (_DEQUANTIZED.fullmatch(kind.__name__) and hasattr(module, "weight")):
+                stored.taken.update(module.state_dict())  # transformers loads the others
                 self.fills.append(partial(fill_plain, module, stored))
                 weight = module._parameters.pop("weight").data
                 module.register_buffer("weight", weight, persistent=False)  # allocated, not loaded
-                filled.append(name)
+                filled += name, stored.name
             else:
                 raise _unsupported(stored, module)
         for name, matrices in experts.items():
             layer = QuantizedExperts(len(modules[name].down_proj))
             nbytes = sum({stored.name: stored.nbytes for stored in matrices.values()}.values())
             self._replace(model, name, layer, nbytes)
+            if type(modules[name]).__name__ == "Llama4TextExperts":
+                block = name.rpartition(".")[0]
+                model.set_submodule(block, QuantizedLlama4Moe(modules[block]))
             complete = _complete(name, modules[name], matrices)
             self.fills.append(partial(fill_experts, layer, modules[name], complete))
         _take_over(model, [*filled, *experts])
@@ -114,7 +125,10 @@ class Quantizer(HfQuantizer):
     @torch.no_grad()
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         arguments = self.quantization_config
-        for key, tensor in model.state_dict().items():  # with a quantizer, transformers does not
+        for (
+            key,
+            tensor,
+        ) in model.state_dict().items():  # transformers 5.17 does not, with a quantizer
             check_shape(key, tensor, self.shapes.get(key, tensor.shape))
         if not self.fills:
             self.remove_quantization_config(model)
@@ -232,6 +246,7 @@ def _take_over(model: Any, names: list[str]) -> None:
             del model.all_tied_weights_keys[target]
             model.config.tie_word_embeddings = False
     prefix = f"{model.base_model_prefix}."
-    modules = "|".join(re.escape(name.removeprefix(prefix)) for name in names)
+    modules = "|".join({re.escape(name.removeprefix(prefix)) for name in names})
     known = model._keys_to_ignore_on_load_unexpected or ()
-    model._keys_to_ignore_on_load_unexpected = {*known, rf"^(?:{prefix})?(?:{modules})\."}
+    ours = rf"^(?:{prefix})?(?:{modules})\."
+    model._keys_to_ignore_on_load_unexpected = {*known, ours, CALIBRATION.pattern}

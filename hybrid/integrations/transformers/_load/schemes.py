@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hybrid._core.formats import DEFAULT_ZERO_POINT
 from hybrid._core.operands import FLOATS, INDICES
 
+from .files import StoredMatrix
 from .weights import (
-    E4M3,
     FP4,
     SCALAR,
     Request,
@@ -20,7 +21,6 @@ from .weights import (
     take_fp8,
     take_mxfp4,
     take_nvfp4,
-    take_unblocked_fp8,
     to_int4,
     unpack,
 )
@@ -28,10 +28,15 @@ from .weights import (
 Scheme = dict[str, Any]  # a checkpoint's `quantization_config`
 
 _INT32 = (torch.int32,)
-# Calibrated scales of activations and of the KV cache. We scale at run time, or stay in 16 bits.
-_UNUSED = re.compile(r"(input|output|activation|[qkv])_(global_scale|scale|zero_point|bias)|bias")
 _FP8_BLOCKS = {(128, 128): "fp8_128x128", (1, 128): "fp8_1x128", (1, 32): "mxfp8"}
-_MODELOPT_ALGORITHMS = ("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+_MODELOPT_ALGORITHMS = (
+    "NVFP4",
+    "W4A16_NVFP4",
+    "MXFP8",
+    "FP8",
+    "FP8_PER_CHANNEL_PER_TOKEN",
+    "FP8_PB_WO",
+)
 # (type, bits, the strategy or its block) -> format. int4 takes groups of any size.
 _COMPRESSED_FORMATS: dict[tuple[str, int, Any], str] = {
     ("float", 8, "tensor"): "fp8_tensor",
@@ -49,19 +54,21 @@ def check_scheme(scheme: Scheme) -> None:
     if not scheme:
         return
     method = _expect(scheme, "quant_method", *_READERS)
-    if method in ("fp8", "mxfp8"):
-        _expect(scheme, "weight_block_size", *map(list, _FP8_BLOCKS), None)
-    elif method == "gptq":
+    _expect(scheme, "weight_block_size", *map(list, _FP8_BLOCKS), None)
+    if method == "gptq":
         _expect(scheme, "bits", 4)
         _gptq_version(scheme)
+        for pattern, overrides in (scheme.get("dynamic") or {}).items():
+            if not pattern.startswith("-:"):
+                _expect(scheme | overrides, "bits", 4, at=f"config for {pattern}")
     elif method == "awq":
         _expect(scheme, "bits", 4)
         for key in ("version", "format"):
             _expect(scheme, key, "gemm", "GEMM", None)
     elif method == "modelopt":
         _expect(scheme, "quant_algo", *_MODELOPT_ALGORITHMS, "MIXED_PRECISION")
-        for layer in (scheme.get("quantized_layers") or {}).values():
-            _expect(layer, "quant_algo", *_MODELOPT_ALGORITHMS)
+        for name, layer in (scheme.get("quantized_layers") or {}).items():
+            _expect(layer, "quant_algo", *_MODELOPT_ALGORITHMS, at=f"config for {name}")
     elif method == "compressed-tensors":
         _expect(scheme.get("sparsity_config") or {}, "format", "dense", None, at="sparsity_config")
         for group in ((scheme.get("transform_config") or {}).get("config_groups") or {}).values():
@@ -78,12 +85,12 @@ def read(scheme: Scheme, request: Request) -> Weight:
     method = scheme.get("quant_method")
     if method is None:
         raise ValueError(f"{stored.name} is quantized, but the config has no quantization_config")
-    if stored.stacked and method not in ("fp8", "mxfp8", "mxfp4"):
+    if stored.stacked and method not in ("fp8", "mxfp8", "mxfp4", "modelopt"):
         raise ValueError(f"{stored.name} holds all experts; expected {method} to store each apart")
     weight = _READERS[method](scheme, request)
     for part, (key, _) in stored.parts.items():
-        if part not in stored.taken and not _UNUSED.fullmatch(part):
-            raise ValueError(f"{key} is no part of a {method} {weight.format} weight that we know")
+        if part not in stored.taken and part != "bias":
+            raise ValueError(f"{key} is unknown; {method}'s {weight.format} has no such tensor")
     return weight
 
 
@@ -99,24 +106,26 @@ def _groups(k: int, size: int | None) -> tuple[int, int]:
     return (size, math.ceil(k / size)) if size and size > 0 else (k, 1)
 
 
-def _read_fp8(scheme: Scheme, request: Request) -> Weight:
+def _read_float(scheme: Scheme, request: Request) -> Weight:
+    """A `weight` in FP8 or FP4. Checkpoints mix the two, so the tensors decide."""
     stored = request.stored
-    # Despite the first name, all of these multiply.
-    names = ("weight_scale_inv", "scale", "weight_scale")
-    scale = next((name for name in names if name in stored), names[0])
-    if stored.peek("weight").dtype in FP4:  # DeepSeek-V4's experts
-        return take_mxfp4(request, "weight", scale)
-    block = (1, 32) if scheme["quant_method"] == "mxfp8" else scheme.get("weight_block_size")
-    if block is None:
-        return take_unblocked_fp8(request, scale)
-    return take_fp8(request, _FP8_BLOCKS[block[0], block[1]], scale, True)
-
-
-def _read_modelopt(scheme: Scheme, request: Request) -> Weight:
-    stored = request.stored
-    if stored.peek("weight").dtype in E4M3:
-        return take_unblocked_fp8(request, "weight_scale")
-    return take_nvfp4(request, "weight", stored.take("weight_scale_2", FLOATS, *SCALAR).float())
+    # Despite the name of one, all of these multiply.
+    names = ["weight_scale_inv", "scale", "weight_scale"]
+    nvidia = scheme["quant_method"] == "modelopt"
+    scale = next((name for name in names if name in stored), names[-1 if nvidia else 0])
+    if stored.peek("weight").dtype in FP4:
+        if not nvidia and "weight_scale_2" not in stored:  # DeepSeek-V4's experts
+            return take_mxfp4(request, "weight", scale)
+        return take_nvfp4(request, "weight", stored.take("weight_scale_2", FLOATS, *SCALAR).float())
+    if block := scheme.get("weight_block_size"):
+        return take_fp8(request, _FP8_BLOCKS[block[0], block[1]], scale, True)
+    scales = stored.peek(scale)
+    if scales.ndim == 4:  # ModelOpt's weight-only blocks
+        return take_fp8(request, "fp8_128x128", scale, False)
+    if scheme["quant_method"] == "mxfp8" or scales.dtype is torch.uint8:
+        return take_fp8(request, "mxfp8", scale, False)
+    per_row = scales.numel() > (stored.expert[1] if stored.expert else 1)
+    return take_fp8(request, "fp8_row" if per_row else "fp8_tensor", scale, True)
 
 
 def _compressed_format(weights: Scheme) -> str:
@@ -136,23 +145,24 @@ def _compressed_format(weights: Scheme) -> str:
     return format
 
 
-def _compressed_group(scheme: Scheme, name: str) -> Scheme:
+def _compressed_group(scheme: Scheme, stored: StoredMatrix) -> Scheme:
     """The config group of a module. Its own name wins over a pattern, and that over a class."""
+    names = (stored.name, stored.module_name)
 
     def rank(target: str) -> int:
         if target.startswith("re:"):
-            return 2 if re.match(target[3:], name) else 0
-        return 3 if target == name else 1 if target == "Linear" else 0
+            return 2 if any(re.match(target[3:], name) for name in names) else 0
+        return 3 if target in names else 1 if target == stored.module_class else 0
 
     groups = [group for group in scheme["config_groups"].values() if group.get("weights")]
     if not groups:
-        raise ValueError(f"{name} is quantized, but no config group quantizes weights")
+        raise ValueError(f"{stored.name} is quantized, but no config group quantizes weights")
     return max(groups, key=lambda group: max(map(rank, group["targets"])))
 
 
 def _read_compressed(scheme: Scheme, request: Request) -> Weight:
     stored, rows, k, _ = request
-    settings = _compressed_group(scheme, stored.name)
+    settings = _compressed_group(scheme, stored)
     weights, inputs = settings["weights"], settings.get("input_activations")
     format = _compressed_format(weights)
     if "weight_zero_point" in stored and weights.get("symmetric", True):
@@ -192,7 +202,6 @@ def _read_gptq(scheme: Scheme, request: Request) -> Weight:
     for pattern, overrides in (scheme.get("dynamic") or {}).items():
         if not pattern.startswith("-:") and re.match(pattern.removeprefix("+:"), stored.name):
             scheme = scheme | overrides
-            _expect(scheme, "bits", 4, at=f"config for {stored.name}")
             break
     group, count = _groups(k, scheme.get("group_size"))
     words = stored.take("qweight", _INT32, (k // 8, rows)).to(device)
@@ -206,6 +215,11 @@ def _read_gptq(scheme: Scheme, request: Request) -> Weight:
         zeros = unpack(packed + 0x11111111)
     else:
         zeros = (unpack(packed) + 1) & 15
+    if scheme.get("sym") and (zeros != DEFAULT_ZERO_POINT).any():  # engines disagree on these
+        raise ValueError(
+            f"{stored.name}.qzeros are not 8 in GPTQ version {_gptq_version(scheme)}, though the "
+            "config has sym=True; expected its sym and checkpoint_format to describe them"
+        )
     reordered = "g_idx" in stored or scheme.get("desc_act")
     groups = stored.take("g_idx", INDICES, (k,)) if reordered else None
     data = words.T.flatten().view(torch.uint8).view(rows, -1)
@@ -226,11 +240,12 @@ def _read_awq(scheme: Scheme, request: Request) -> Weight:
 
 
 _READERS: dict[str, Callable[[Scheme, Request], Weight]] = {
-    "fp8": _read_fp8,
-    "mxfp8": _read_fp8,
+    "fp8": _read_float,
+    "fbgemm_fp8": _read_float,
+    "mxfp8": _read_float,
     "mxfp4": lambda _, request: take_mxfp4(request, "blocks", "scales"),
     "compressed-tensors": _read_compressed,
-    "modelopt": _read_modelopt,
+    "modelopt": _read_float,
     "gptq": _read_gptq,
     "awq": _read_awq,
 }

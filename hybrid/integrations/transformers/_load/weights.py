@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hybrid._core.formats import FORMATS, check_blocks
+from hybrid._core.formats import DEFAULT_ZERO_POINT, FORMATS, check_blocks
 from hybrid._core.operands import FLOATS
 
 from .files import StoredMatrix
 
-E4M3 = (torch.float8_e4m3fn,)
+_E4M3 = (torch.float8_e4m3fn,)
 _E8M0 = (torch.uint8, torch.float8_e8m0fnu)
 FP4 = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
 SCALAR = ((), (1,), (1, 1))
@@ -44,23 +44,17 @@ class Request(NamedTuple):
 
 def take_fp8(request: Request, format: str, scale: str, quantized_input: bool) -> Weight:
     stored, rows, k, _ = request
-    data = stored.take("weight", E4M3, (rows, k)).view(torch.uint8)
+    data = stored.take("weight", _E4M3, (rows, k)).view(torch.uint8)
     if format == "mxfp8":  # Hopper has no MMA for its inputs, so they stay in 16 bits
         return Weight(format, {"data": data, "scales": _exponents(request, scale)})
-    others = {"fp8_tensor": SCALAR, "fp8_row": [(rows,)]}.get(format, ())
-    scales = stored.take(scale, (*FLOATS, *_E8M0), FORMATS[format].scale_shape(rows, k), *others)
+    down, across = FORMATS[format].scale_shape(rows, k)
+    others = {"fp8_tensor": SCALAR, "fp8_row": [(rows,)], "fp8_128x128": [(down, 1, across, 1)]}
+    scales = stored.take(scale, (*FLOATS, *_E8M0), (down, across), *others.get(format, ()))
     if scales.dtype == torch.uint8:
         scales = scales.view(torch.float8_e8m0fnu)
     inputs = "fp8_1x128" if FORMATS[format].block_k else "fp8_row"
     tensors = {"data": data, "scales": scales.float()}
     return Weight(format, tensors, activation_format=inputs if quantized_input else None)
-
-
-def take_unblocked_fp8(request: Request, scale: str) -> Weight:
-    """For configs that do not say whether a scale is a row's or the matrix's."""
-    experts = request.stored.expert[1] if request.stored.expert else 1
-    per_row = request.stored.peek(scale).numel() > experts
-    return take_fp8(request, "fp8_row" if per_row else "fp8_tensor", scale, True)
 
 
 def _exponents(request: Request, scale: str) -> Tensor:
@@ -86,7 +80,7 @@ def take_nvfp4(request: Request, data: str, global_scale: Tensor) -> Weight:
     stored, rows, k, _ = request
     check_blocks(stored.name, k, FORMATS["nvfp4"])
     codes = stored.take(data, FP4, (rows, k // 2)).view(torch.uint8)
-    scales = stored.take("weight_scale", E4M3, (rows, k // 16)).view(torch.uint8)
+    scales = stored.take("weight_scale", _E4M3, (rows, k // 16)).view(torch.uint8)
     return Weight("nvfp4", {"data": codes, "scales": scales}, {"global_scale": global_scale})
 
 
@@ -101,7 +95,7 @@ def to_int4(
     """`groups` has each column's group, in checkpoints that quantized the columns out of order."""
     stored, _, k, device = request
     per_group = {"scales": scales}
-    if zero_points is not None and not (zero_points == 8).all():
+    if zero_points is not None and not (zero_points == DEFAULT_ZERO_POINT).all():
         per_group["zero_points"] = zero_points
     if group < k:
         # Groups that are larger than the kernels', or of which the last is partial, are divided.

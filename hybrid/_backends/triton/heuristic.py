@@ -142,7 +142,8 @@ def _stage_bytes(problem: Problem, tile: TileShape) -> int:
 
 
 def _has_asynchronous_mma(device: Device) -> bool:
-    return device.kind == "cuda" and device.capability[0] in (9, 10, 11)
+    """The interpreter counts as having it, and so runs the tiles that Hopper does."""
+    return device.kind == "cpu" or (device.kind == "cuda" and device.capability[0] in (9, 10, 11))
 
 
 def _stages_in_registers(device: Device, tile: TileShape) -> int:

@@ -2,11 +2,10 @@
 
 import copy
 import importlib.util
-import inspect
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -126,6 +125,7 @@ def test_our_awq_layout_is_the_one_that_compressed_tensors_converts():
 
 @pytest.mark.offline
 @pytest.mark.skipif(not importlib.util.find_spec("modelopt"), reason="needs ModelOpt")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="ModelOpt needs torch.jit.script")
 def test_modelopt(tmp_path):
     command = [sys.executable, "-m", "tests.integrations.modelopt_writer", tmp_path]
     subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
@@ -137,6 +137,11 @@ def test_modelopt(tmp_path):
 
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def round_rows_to_fp8(_, inputs):
+    scale = inputs[0].abs().amax(-1, keepdim=True) / 448
+    return (inputs[0] / scale).to(torch.float8_e4m3fn).float() * scale
 
 
 @pytest.mark.network
@@ -151,14 +156,24 @@ def test_a_real_model_keeps_its_perplexity_and_generates(preset, group_size, tmp
     model = load(tmp_path, DEVICE)
     assert len(weights_of(model)) == 7 * 30
 
-    text = inspect.getdoc(textwrap.TextWrapper)
-    tokens = tokenizer(text, return_tensors="pt").input_ids[:, :256]
+    # FP8 inputs make a token's loss chaotic: over 256 tokens, the CPU's BLAS moves the mean by 1%.
+    text = tokenizer(topics["types"][:8000], return_tensors="pt").input_ids[0, :1024].view(4, 256)
+
+    @torch.no_grad()
+    def perplexity(model):
+        return model(text.to(model.device), labels=text.to(model.device)).loss.exp().item()
+
+    theirs = unrounded = perplexity(plain)
+    if preset == "FP8_DYNAMIC":  # the scheme quantizes each layer's input too
+        for module in plain.model.modules():
+            if isinstance(module, torch.nn.Linear):
+                module.register_forward_pre_hook(round_rows_to_fp8)
+        theirs = perplexity(plain)
     question = "Question: What is the capital of France?\nAnswer: The capital of France is"
     prompt = tokenizer(question, return_tensors="pt").to(DEVICE)
-    with torch.no_grad(), hybrid.use_backend(None if DEVICE.type == "cuda" else "torch"):
-        ours = model(tokens.to(DEVICE), labels=tokens.to(DEVICE)).loss.exp().item()
-        theirs = plain(tokens, labels=tokens).loss.exp().item()
+    with hybrid.use_backend(None if DEVICE.type == "cuda" else "torch"):
+        ours = perplexity(model)
         answer = model.generate(**prompt, max_new_tokens=2, do_sample=False)
-    print(f"{preset}: perplexity {ours:.3f}, dequantized {theirs:.3f}")
+    print(f"{preset}: loaded {ours:.3f}, dequantized {theirs:.3f}, plain inputs {unrounded:.3f}")
     assert ours == pytest.approx(theirs, rel=0.01)
     assert "Paris" in tokenizer.decode(answer[0])

@@ -44,12 +44,10 @@ def _name(function: Any) -> str:
         )
     except ValueError:  # PyTorch's builtins have none
         return trace(function, gated=False)
-    required = [
-        p.name
-        for p in signature.parameters.values()
-        if p.default is p.empty and p.kind is not p.VAR_KEYWORD
-    ]
-    if len(required) not in (1, 2):
+    parameters = signature.parameters.values()
+    starred = [p for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    required = [p.name for p in parameters if p.default is p.empty and p not in starred]
+    if len(required) > 2 or not parameters:
         raise ValueError(f"function takes {required}; expected one tensor, or two (gate, up)")
     return trace(function, gated=len(required) == 2)
 

@@ -92,6 +92,10 @@ def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
     return x if max is None else _extreme("<", x, max)
 
 
+def truth(x: Any) -> Any:
+    return where(x, 1.0, 0.0)
+
+
 def _not(x: Any) -> Any:
     return where(x, 0.0, 1.0)
 
@@ -133,10 +137,10 @@ RULES: dict[str, Callable[..., Any]] = {
     "log10": lambda x: log(x) * math.log10(math.e),
     "log1p": _log1p,
     "log2": lambda x: log(x) * math.log2(math.e),
-    "logical_and": lambda x, y: where(x, y, 0.0),
+    "logical_and": lambda x, y: where(x, truth(y), 0.0),
     "logical_not": _not,
-    "logical_or": lambda x, y: where(x, 1.0, y),
-    "logical_xor": lambda x, y: where(x, _not(y), y),
+    "logical_or": lambda x, y: where(x, 1.0, truth(y)),
+    "logical_xor": lambda x, y: where(x, _not(y), truth(y)),
     "lt": partial(compare, "<"),
     "masked_fill": lambda x, mask, value: where(mask, value, x),
     "maximum": partial(_extreme, ">"),

@@ -7,7 +7,7 @@ import hashlib
 import math
 import operator
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ _COMPARISONS = {
     "==": operator.eq,
 }
 _MIRRORED = str.maketrans("<>", "><")
+_FP32 = torch.finfo(torch.float32)
 
 
 class Expression:
@@ -52,13 +53,13 @@ class Expression:
 
 
 def _literal(number: float) -> str:
-    """The shortest spelling of the nearest fp32. Subnormals are flushed, as the kernels do."""
+    """The shortest spelling of the nearest fp32."""
     number = torch.tensor(float(number), dtype=torch.float32).item()
     if math.isnan(number):
         return "1e999*0.0"
-    if abs(number) < torch.finfo(torch.float32).tiny:
-        return "0.0"
-    return str(np.float32(number)).replace("inf", "1e999")
+    if abs(number) == _FP32.max:  # its short spelling lies above it, and so is not taken for fp32
+        return repr(number)
+    return str(np.float32(number)).replace("inf", "1e999") if number else "0.0"
 
 
 def _key(value: Any) -> str:
@@ -92,6 +93,31 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     return Expression(condition.op, left, right, *(where(b, if_true, if_false) for b in branches))
 
 
+def is_linear(results: Sequence[Any], variable: Expression) -> bool:
+    """Whether the form of each result shows it to be `variable` times what is free of it."""
+
+    @cache
+    def free(value: Any) -> bool:
+        if not isinstance(value, Expression):
+            return True
+        return value is not variable and all(map(free, value.operands))
+
+    @cache
+    def linear(value: Any) -> bool:
+        if not isinstance(value, Expression):
+            return value == 0 or math.isnan(value)
+        if value.op in _COMPARISONS:
+            left, right, *branches = value.operands
+            skips_zero = value.op == "==" and left is variable and right == 0  # as xlogy does
+            return (skips_zero or (free(left) and free(right))) and all(map(linear, branches))
+        if value.op in ("*", "divide"):
+            x, y = value.operands
+            return (linear(x) and free(y)) or (value.op == "*" and free(x) and linear(y))
+        return value is variable or (value.op in ("+", "-") and all(map(linear, value.operands)))
+
+    return all(map(linear, results))
+
+
 def spell(inputs: Sequence[str], results: Sequence[Any]) -> str:
     """``"x: t0 = sigmoid(x); t1 = x * t0; return t1, ..."``, with each expression computed once."""
     names: dict[str, str] = {}
@@ -99,6 +125,11 @@ def spell(inputs: Sequence[str], results: Sequence[Any]) -> str:
 
     def name(value: Any) -> str:
         if not isinstance(value, Expression):
+            if 0 < abs(value) < _FP32.tiny:
+                raise ValueError(
+                    f"the activation needs the constant {value:.3g}, which the kernels would flush "
+                    f"to zero; expected a magnitude of at least {_FP32.tiny:.3g}"
+                )
             return _literal(value)
         if not value.operands:
             return value.op

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .elementwise import RULES
-from .expression import Expression, spell, where
+from .elementwise import RULES, truth
+from .expression import Expression, is_linear, spell
 from .torch_internals import DECOMPOSITIONS, TorchDispatchMode
 
 # They pass on their first argument, if it keeps its shape.
@@ -31,6 +31,20 @@ class _Unfusable(ValueError):
         super().__init__(f"the activation calls {op.overloadpacket}, {what}")
 
 
+def _is_boolean(value: Any) -> bool:
+    return value.dtype is torch.bool if isinstance(value, Tensor) else isinstance(value, bool)
+
+
+def _is_integer(tensor: Tensor) -> bool:
+    return not tensor.is_floating_point() and tensor.dtype is not torch.bool
+
+
+def _exact_in_floats(name: str, operands: list[Any], result: Tensor) -> bool:
+    """Whether an op on small integers, such as sums of masks, gives the same in fp32."""
+    fractions = any(isinstance(value, float) and value % 1 for value in operands)
+    return result.dtype.itemsize >= 4 and not fractions and not name.startswith("pow")
+
+
 class _Recorder(TorchDispatchMode):  # type: ignore[misc, valid-type]
     """Keeps the symbolic value of each tensor, by its memory, which aliases share."""
 
@@ -39,7 +53,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc, valid-type]
         self._values: dict[int, tuple[Tensor, Any]] = {}
 
     def assign(self, tensor: Tensor, value: Any) -> Tensor:
-        value = where(value, 1.0, 0.0) if tensor.dtype is torch.bool else value
+        value = truth(value) if tensor.dtype is torch.bool else value
         self._values[tensor.data_ptr()] = tensor, value
         return tensor
 
@@ -60,23 +74,25 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc, valid-type]
         if name == "empty_like":
             return self._constant(op(*args, **kwargs).zero_())
         if torch.Tag.nondeterministic_seeded in op.tags:
-            raise _Unfusable(op, "which is random")
+            raise _Unfusable(op, "which is random, as dropout is")
         if "out" in kwargs or kwargs.get("rounding_mode") or torch.Tag.inplace_view in op.tags:
             raise _Unfusable(op, "in a form that hybrid cannot fuse")
+        values = [self.value(argument, op) for argument in args]
         if name == "copy_":
             return self._copy(op, args[1], op(*args, **kwargs))
-        values = [self.value(argument, op) for argument in args]
+        if op is torch.ops.aten.view.dtype and args[1] != args[0].dtype:
+            raise _Unfusable(op, f"to read its bits as {args[1]}")
         if name in _COPIES:
             return self._copy(op, args[0], op(*args, **kwargs))
-        if name.startswith("bitwise_") and args[0].dtype is torch.bool:
+        if name.startswith("bitwise_") and all(map(_is_boolean, args)):
             name = name.replace("bitwise", "logical")
         if rule := RULES.get(name.removesuffix("_")):
             keywords = {key: self.value(argument, op) for key, argument in kwargs.items()}
             result = op(*args, **kwargs)
             if not any(isinstance(v, Expression) for v in (*values, *keywords.values())):
                 return self._constant(result)
-            if name == "div" and not result.is_floating_point():
-                raise _Unfusable(op, "on integers")
+            if _is_integer(result) and not _exact_in_floats(name, values, result):
+                raise _Unfusable(op, f"on {result.dtype}, where it may round or wrap")
             return self.assign(result, rule(*values, **keywords))
         return self._decompose(op, args, kwargs)
 
@@ -84,13 +100,18 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc, valid-type]
         return self.assign(tensor, float(tensor.flatten()[0]))
 
     def _copy(self, op: Any, source: Tensor, result: Tensor) -> Tensor:
-        """A cast to a floating type changes nothing, since all is computed in fp32."""
-        if isinstance(value := self.value(source, op), Expression):
-            if result.shape != source.shape:
-                raise _Unfusable(op, "which changes its shape")
-            integer = not result.is_floating_point() and result.dtype is not torch.bool
-            if integer and source.is_floating_point():
-                raise _Unfusable(op, f"to {result.dtype}; expected a floating type or bool")
+        """A cast to a floating type of 16 bits or more changes nothing: all is in fp32."""
+        if not isinstance(value := self.value(source, op), Expression):
+            return self._constant(result)
+        if result.shape != source.shape:
+            raise _Unfusable(op, "which changes its shape")
+        if _is_integer(result):
+            loses = not torch.can_cast(source.dtype, result.dtype)
+            loses |= result.dtype.itemsize < source.dtype.itemsize
+        else:
+            loses = result.dtype.itemsize == 1 and result.dtype is not torch.bool
+        if loses:
+            raise _Unfusable(op, f"to {result.dtype}; expected bool, or floats of 16 bits or more")
         return self.assign(result, value)
 
     def _decompose(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -109,14 +130,31 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc, valid-type]
         return result
 
 
-def _record(function: Callable[..., Any], names: tuple[str, ...], shape: tuple[int, ...]) -> str:
+def _record(
+    function: Callable[..., Any],
+    names: tuple[str, ...],
+    shape: tuple[int, ...] = (3, 4),
+    fill: float = 1.0,
+) -> str:
     recorder = _Recorder()
-    *inputs, seed = (torch.ones(shape, dtype=torch.float32) for _ in range(len(names) + 1))
-    for tensor, name in zip(inputs, names, strict=True):
-        recorder.assign(tensor.requires_grad_(), Expression(name))
-    recorder.assign(seed, 1.0)
+
+    def tensor(value: Any) -> Tensor:
+        """A constant's tensor holds its value, since ops on constants are simply run."""
+        held = fill if isinstance(value, Expression) else value
+        return recorder.assign(torch.full(shape, held, dtype=torch.float32), value)
+
+    inputs = [tensor(Expression(name)).requires_grad_() for name in names]
+    gradient = Expression("gradient")
+    seeds = tensor(1.0), tensor(gradient)
+
+    def backward(y: Tensor, seed: Tensor) -> list[Any]:
+        if not y.requires_grad:
+            return [0.0] * len(inputs)
+        results = torch.autograd.grad(y, inputs, seed, retain_graph=True, allow_unused=True)
+        return [0.0 if result is None else recorder.value(result) for result in results]
+
     with recorder, torch.autograd.set_detect_anomaly(False):
-        y = function(*(tensor.clone() for tensor in inputs))  # which it may overwrite
+        y = function(*(x.clone() for x in inputs))  # which it may overwrite
         if not isinstance(y, Tensor) or y.shape != shape or not y.is_floating_point():
             got = f"{y.dtype} {tuple(y.shape)}" if isinstance(y, Tensor) else type(y).__name__
             raise ValueError(
@@ -124,10 +162,13 @@ def _record(function: Callable[..., Any], names: tuple[str, ...], shape: tuple[i
             )
         if not isinstance(value := recorder.value(y), Expression):
             raise ValueError("the activation is constant; expected it to depend on its input")
-        slopes: Any = [None] * len(inputs)
-        if y.requires_grad:
-            slopes = torch.autograd.grad(y, inputs, seed, allow_unused=True)
-    return spell(names, [value, *(recorder.value(0.0 if s is None else s) for s in slopes)])
+        slopes, gradients = (backward(y, seed) for seed in seeds)
+    if not is_linear(gradients, gradient):  # the kernels multiply the gradient by the slopes
+        raise ValueError(
+            "the activation has a custom backward or a hook that is not linear in the gradient, "
+            "such as one that clips it; expected the gradient times a slope"
+        )
+    return spell(names, [value, *slopes])
 
 
 def _swiglu_oai(gate: Tensor, up: Tensor) -> Tensor:
@@ -154,7 +195,7 @@ def _known_names() -> dict[str, str]:
         "swiglu_oai": _swiglu_oai,
     }
     return {
-        _record(function, names, (3, 4)): name
+        _record(function, names): name
         for names, functions in ((("x",), plain), (("gate", "up"), gated))
         for name, function in functions.items()
     }
@@ -162,11 +203,18 @@ def _known_names() -> dict[str, str]:
 
 def _trace(function: Callable[..., Any], gated: bool) -> str:
     names = ("gate", "up") if gated else ("x",)
-    text = _record(function, names, (3, 4))
-    if text != _record(function, names, (5, 6)):
+    try:
+        text, again = _record(function, names), _record(function, names, (2, 5, 6), -2.5)
+    except _Unfusable as error:
+        raise ValueError(str(error)) from error
+    except ValueError:
+        raise
+    except Exception as error:  # as from `if x > 0:`
+        raise ValueError(f"tracing it raises {type(error).__name__}: {error}") from error
+    if text != again:
         raise ValueError(
-            "the activation changes with its input's shape, or from call to call; expected an "
-            "elementwise function"
+            "the activation changes with its input's shape or values, or from call to call; "
+            "expected an elementwise function"
         )
     return _known_names().get(text, text)
 

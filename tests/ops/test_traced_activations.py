@@ -150,7 +150,15 @@ def test_a_named_activation_that_is_spelled_out_shares_its_kernels(name):
     assert len({plan.steps[-1].problem for plan in plans}) == 1
 
 
-SCALE = torch.tensor(2.0)
+SCALE, BUFFER = torch.tensor(2.0), torch.zeros(3, 4)
+
+
+def with_hook(hook):
+    def function(x):
+        x.register_hook(hook)
+        return x.tanh()
+
+    return function
 
 
 @pytest.mark.parametrize(
@@ -170,6 +178,22 @@ SCALE = torch.tensor(2.0)
         (torch.nn.PReLU(), "a parameter"),
         (torch.nn.Dropout(), "bernoulli"),
         (lambda x: x / x.shape[-1], "shape"),
+        (lambda x: x * x.ndim, "shape"),
+        (lambda x: x.view(-1, x.shape[-1]), "aten.view, which changes its shape"),
+        (lambda x: x / float(x.detach().numpy().max()), "values"),
+        (lambda x: x if x > 0 else -x, "Boolean value"),
+        (lambda x: BUFFER.copy_(x), "aten.copy_ a parameter"),
+        (lambda x: x.to(torch.float8_e4m3fn).float(), "float8_e4m3fn"),
+        (lambda x: x.bfloat16().view(torch.float16), "its bits"),
+        (lambda x: x * ((x > 0).byte() - 1), "aten.sub, on torch.uint8"),
+        (lambda x: x * (-(x > 0).int()).byte(), "to torch.uint8"),
+        (lambda x: x * (x > 0).int().masked_fill(x > 1, 2.5), "aten.masked_fill"),
+        (lambda x: x * ((x > 0) & (2 * (x > 1))), "bitwise_and"),
+        (lambda x: x / (x.abs() + 1e-40), "constant 1e-40"),
+        (with_hook(lambda grad: grad.clamp(-1, 1)), "not linear"),
+        (with_hook(lambda grad: grad * grad), "not linear"),
+        (with_hook(torch.ones_like), "not linear"),
+        (torch.mul, "missing 1 required"),
         (lambda x: x > 0, "returns torch.bool"),
         (lambda x: (x, x), "returns tuple"),
         (torch.ones_like, "constant"),

@@ -28,6 +28,12 @@ def logic(gate, up):
     return torch.where(inside, gate * up, torch.zeros_like(up)) + (up != 0).float() * gate
 
 
+def masks(gate, up):
+    count = (gate > 0).int() + 2 * (up > 1).int()
+    both = gate.detach().clone().logical_and_(up)
+    return gate * count + up * both * torch.tensor(2.7).int()
+
+
 class _Surrogate(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -64,6 +70,7 @@ PLAIN = {
     "straight_through": lambda x: x + (x.floor() - x).detach(),
     "surrogate": lambda x: _Surrogate.apply(x),
     "in_place": in_place,
+    "finite": lambda x, *_: x.clamp(max=torch.finfo(torch.float32).max),
 }
 GATED = {
     "clamped_swiglu": clamped_swiglu,
@@ -72,5 +79,6 @@ GATED = {
     "maxout": lambda gate, up: torch.maximum(gate, up),
     "gate_only": lambda gate, up: gate.clamp(-math.inf, 1),
     "logic": logic,
+    "masks": masks,
     "every_primitive": every_primitive,
 }

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -30,8 +31,11 @@ class Config(SimpleNamespace):
     """Answers to every model's name for each size."""
 
     def __getattr__(self, name):
+        if name == "swiglu_limits":  # one for each layer
+            return [1.5]
         sizes = {"latent": None, "intermediate": INNER, "ffn": INNER, "experts": EXPERTS}
         sizes |= {"limit": 1.5, "alpha": 1.3, "_act": "silu", "hidden_size": HIDDEN}
+        sizes |= {"softcap": 2.0, "_eps": 1e-3}
         for word, value in sizes.items():
             if word in name:
                 return value
@@ -42,11 +46,8 @@ def build(path, **settings):
     hybrid.integrations.transformers.register()
     module, _, name = path.rpartition(".")
     kind = getattr(import_module(f"transformers.models.{module}"), name)
-    more = (
-        {"intermediate_size": INNER}
-        if "intermediate_size" in inspect.signature(kind).parameters
-        else {}
-    )
+    further = {"intermediate_size": INNER, "layer_idx": 0}
+    more = {key: further[key] for key in inspect.signature(kind).parameters if key in further}
     experts = kind(Config(_experts_implementation="hybrid", **settings), **more)
     for parameter in experts.parameters():
         parameter.detach().normal_(std=0.1)
@@ -95,7 +96,11 @@ def test_every_activation_that_has_no_parameter(path, act, launches):
     [
         (MIXTRAL, {}, "swiglu"),
         (MIXTRAL, {"hidden_act": "gelu_pytorch_tanh"}, "geglu"),
-        ("gpt_oss.modeling_gpt_oss.GptOssExperts", {}, "swiglu_oai"),
+        (
+            "gpt_oss.modeling_gpt_oss.GptOssExperts",
+            {"swiglu_alpha": 1.702, "swiglu_limit": 7.0},
+            "swiglu_oai",
+        ),
     ],
 )
 def test_the_usual_gates_run_the_named_kernels(path, settings, name, launches):
@@ -128,6 +133,31 @@ def test_a_gate_is_followed_through_changes_and_subclasses(compiled, launches):
         assert_matches_eager(experts, launches, run)
 
 
+def test_a_norm_of_each_experts_output_comes_before_the_weighted_sum():
+    experts, gains = build(MIXTRAL), torch.randn(EXPERTS, HIDDEN)
+    experts.has_post_expert_norm = True
+    experts._apply_post_expert_norm = lambda y, ids: F.rms_norm(y, (HIDDEN,), eps=1e-3) + gains[ids]
+    x, ids, weights = arguments()
+    valid = torch.rand(ids.shape) > 0.2
+    with hybrid.use_backend("torch"):
+        got = experts(x, ids.where(valid, EXPERTS), weights)
+    gate, up = (experts.gate_up_proj.double()[ids] @ x.double()[:, None, :, None]).chunk(2, -2)
+    each = (experts.down_proj.double()[ids] @ (F.silu(gate) * up))[..., 0]
+    exact = (experts._apply_post_expert_norm(each, ids) * (weights * valid)[..., None]).sum(1)
+    leaves, grad = [x, weights, *experts.parameters()], torch.randn_like(x)
+    found = ([y.float(), *torch.autograd.grad(y.float(), leaves, grad)] for y in (got, exact))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+def test_an_option_of_a_later_transformers_is_refused(monkeypatch):
+    experts, module = build(MIXTRAL), import_module("hybrid.integrations.transformers._experts")
+    assert not module._find_unknown_options()
+    monkeypatch.setattr(module, "_find_unknown_options", lambda: (("has_shift", False),))
+    experts.has_shift = True
+    with pytest.raises(ValueError, match="it sets has_shift"):
+        experts(*arguments())
+
+
 def test_layers_share_compiled_code():
     torch.compiler.reset()
     graphs = []
@@ -155,12 +185,13 @@ def test_the_first_call_may_be_in_a_checkpoint_and_a_mode(launches):
 @pytest.mark.parametrize(
     ("attribute", "value", "message"),
     [
-        ("act_fn", torch.nn.PReLU(), "a parameter"),
+        ("act_fn", torch.nn.PReLU(), "PReLU.weight is a Parameter"),
         ("act_fn", torch.nn.Softmax(-1), "softmax"),
         ("_apply_gate", lambda gate_up: gate_up.tanh()[:, ::2], "tanh"),
         ("_apply_gate", lambda gate_up: gate_up.tanh_()[:, ::2], "tanh_"),
         ("_apply_gate", lambda gate_up: gate_up[:, ::2] * gate_up.chunk(2, 1)[1], "two ways"),
         ("_apply_gate", lambda gate_up: gate_up[:, 1:-1] * 2, "outside its activation"),
+        ("_apply_gate", lambda gate_up: gate_up[:, ::2] / gate_up.shape[1], "shape"),
         ("is_concatenated", False, "is_concatenated"),
     ],
 )

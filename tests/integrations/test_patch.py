@@ -1,6 +1,7 @@
 """`patch`, on small models and on pretrained ones, against their own code."""
 
 import copy
+import enum
 import gc
 import pickle
 import re
@@ -20,7 +21,8 @@ from tests import recipes, reference
 from tests.helpers import DEVICE, GPU, HALF
 from tests.ops.layers.cases import EXPERTS, HIDDEN, INNER, TOP_K
 
-from .test_experts_registry import Config
+from .test_experts_registry import MIXTRAL, REGISTRY, Config
+from .test_experts_registry import build as build_experts
 from .test_transformers import MODELS, build, results, tokens  # noqa: F401
 
 transformers = pytest.importorskip("transformers")
@@ -177,6 +179,8 @@ def assert_same_step(module, unpatched, *inputs):
     ],
 )
 def test_experts_outside_the_registry(path, args, settings, launches):
+    if any(name.endswith(path[path.index(".") :]) for name in REGISTRY):
+        pytest.skip("this transformers has it in the registry")
     experts = module_of(path, *args, **settings)
     unpatched, logits = copy.deepcopy(experts), torch.randn(9, EXPERTS, requires_grad=True)
     assert list(patch(experts).moved.values()) == ["ops.moe"]
@@ -231,6 +235,13 @@ class Doubled(nn.Linear):
         return 2 * super().forward(x)
 
 
+class ParametrizedLinear(nn.Linear):
+    """Named as `parametrize` names its classes."""
+
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
 def with_lora(module):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["up"], init_lora_weights=False)
@@ -244,7 +255,8 @@ EXTRAS = {
     "forward of act was replaced": lambda m: setattr(m.act, "forward", torch.tanh),
     "up is a .*Doubled": lambda m: setattr(m.up, "__class__", Doubled),
     "up is a peft": with_lora,
-    "a parameter": lambda m: setattr(m, "act", nn.PReLU()),
+    "up is a .*ParametrizedLinear": lambda m: setattr(m.up, "__class__", ParametrizedLinear),
+    "PReLU.weight is a Parameter": lambda m: setattr(m, "act", nn.PReLU()),
     "random": lambda m: setattr(m, "body", lambda m, x: m.down(m.drop(m.hidden(x)))),
     "calls add": lambda m: setattr(m, "body", lambda m, x: x + m.down(m.hidden(x))),
     "calls mul": lambda m: setattr(m, "body", lambda m, x: m.down(m.hidden(x * 2))),
@@ -271,6 +283,135 @@ def test_what_goes_beyond_the_mlp_is_kept(reason, when, launches):
     assert not launches
 
 
+Mode = enum.Enum("Mode", ["PLAIN", "DOUBLED"])
+
+
+class Varied(MLP):
+    """Each method may serve as its forward."""
+
+    def __init__(self):
+        super().__init__()
+        self.mode, self.scale, self.closure = Mode.DOUBLED, 2.0, lambda h: h * self.scale
+        self.gain = nn.Parameter(torch.ones(()))
+        parametrize.register_parametrization(self, "gain", nn.Tanh())
+
+    def compares_an_object(self, x):
+        return self.down(self.hidden(x) * (2 if self.mode == Mode.DOUBLED else 1))
+
+    def asks_a_helper(self, x):
+        return self.down(self.hidden(x) * scale_of(self))
+
+    def calls_a_closure(self, x):
+        return self.down(self.closure(self.hidden(x)))
+
+    def reads_a_parametrization(self, x):
+        return self.down(self.hidden(x) * getattr(self, "gain", 1))
+
+    def inspects_a_projection(self, x):
+        return self.down(self.hidden(x) * (2 if hasattr(self.up, "bias") else 1))
+
+    def keeps_its_activation(self, x):
+        self.kept = self.hidden(x)
+        return self.down(self.kept)
+
+    def freezes_its_gate(self, x):
+        with torch.no_grad():
+            gate = self.gate(x)
+        return self.down(self.act(gate) * self.up(x))
+
+    def disables_autocast(self, x):
+        with torch.autocast("cpu", enabled=False):
+            return self.down(self.hidden(x))
+
+    def scales_by_width(self, x):
+        return self.down(self.hidden(x) / x.shape[-1])
+
+    def flattens(self, x):
+        return self.down(self.hidden(x).flatten(0, -2))
+
+    def clamps_in_fp16(self, x):
+        hidden = self.hidden(x)
+        return self.down(hidden.clamp(-1, 1) if hidden.dtype == torch.float16 else hidden)
+
+    def hooks_its_output(self, x):
+        if (out := self.down(self.hidden(x))).requires_grad:
+            out.register_hook(torch.neg)
+        return out
+
+    def checks_a_class_and_casts(self, x):
+        hidden = self.hidden(x) * (self.scale if isinstance(self.up, nn.Linear) else 1)
+        return self.down(hidden.to(self.down.weight.dtype))
+
+
+def scale_of(module):
+    return getattr(module, "scale", 1.0)
+
+
+def varied(forward):
+    return type("VariedMLP", (Varied,), {"forward": forward})()
+
+
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (Varied.compares_an_object, "mode is a Mode"),
+        (Varied.asks_a_helper, "scale is read from outside"),
+        (Varied.calls_a_closure, "closure is a function that captures"),
+        (Varied.reads_a_parametrization, "gain is a parametrization"),
+        (Varied.inspects_a_projection, "Linear.bias is read"),
+        (Varied.keeps_its_activation, "sets VariedMLP.kept"),
+        (Varied.freezes_its_gate, "gate under its own no_grad"),
+        (Varied.disables_autocast, "autocast"),
+        (Varied.scales_by_width, "shape"),
+        (Varied.flattens, "shape"),
+        (Varied.clamps_in_fp16, "depends on its dtype"),
+        (Varied.hooks_its_output, "requires_grad"),
+        (lambda self, x, residual: x, r"takes \(x, residual\)"),
+    ],
+)
+def test_code_that_a_trace_would_get_wrong_is_left(forward, reason):
+    with pytest.raises(ValueError, match=f"VariedMLP .* its own code .*{reason}"):
+        patch(varied(forward))
+
+
+def test_code_may_ask_for_a_projections_class_and_dtype(launches):
+    module = varied(Varied.checks_a_class_and_casts)
+    exact, x = copy.deepcopy(module).double(), rows()
+    patch(module)
+    torch.testing.assert_close(seeded(module, x), exact(x.double()).float())
+    assert fused_calls(launches) == 1
+
+
+def test_a_config_field_that_cannot_be_read_matters_only_if_it_is():
+    class Uneven:
+        @property
+        def scale(self):
+            raise RuntimeError("it differs between layers")
+
+    model = nn.ModuleDict()
+    model["other"] = varied(lambda m, x: m.down(m.hidden(x) * m.scale * m.config.alpha))
+    model["reads"] = varied(lambda m, x: m.down(m.hidden(x) * m.config.scale))
+    model.other.config = model.reads.config = Uneven()
+    Uneven.alpha = 0.5
+    report = patch(model)
+    assert list(report.moved) == ["other"] and "config.scale" in report.left["reads"]
+
+
+def test_a_recipe_reaches_no_router_no_head_and_no_layer_that_is_never_called(launches):
+    class Model(nn.ModuleDict):
+        def get_output_embeddings(self):
+            return self.embed_out
+
+    model = Model({"mlp": MLP(), "router": MLP(), "attention": nn.MultiheadAttention(128, 2)})
+    model["embed_out"] = nn.ModuleDict({"base_layer": nn.Linear(128, 128)})
+    exact, x = copy.deepcopy(model.router).double().eval(), rows()
+    assert list(patch(model).moved) == ["mlp", "router"]
+    report = patch(model, "fp8")
+    assert list(report.moved) == ["mlp"] and report.left["router"] == "it is a router"
+    torch.testing.assert_close(model.router.eval()(x), exact(x.double()).float())
+    assert not launches
+
+
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_its_own_hooks_and_parametrizations_still_apply(when, launches):
     unpatched = MLP()
@@ -286,7 +427,8 @@ def test_its_own_hooks_and_parametrizations_still_apply(when, launches):
 
 
 def test_parametrized_experts_can_be_patched_and_then_released(launches):
-    experts = module_of("step3p7.Step3p7Experts")
+    experts = build_experts(MIXTRAL)
+    experts.config._experts_implementation = "eager"
     parametrize.register_parametrization(experts, "down_proj", nn.Tanh())
     patch(experts)
     parametrize.remove_parametrizations(experts, "down_proj")
@@ -330,7 +472,7 @@ def test_patched_modules_compile_whole(family, recipe, launches):
 
 
 def test_nothing_to_move_is_an_error():
-    with pytest.raises(ValueError, match="no experts or MLP"):
+    with pytest.raises(ValueError, match=r"no experts or MLP.*a module of its own"):
         patch(nn.Sequential(nn.Linear(8, 8), nn.ReLU()))
     with pytest.raises(ValueError, match=r"(?s)no experts or MLP.*float64"):
         patch(MLP().double())

@@ -212,7 +212,7 @@ def test_lora_trains_through_fp8_experts(tokens):
     [
         ({"activation_scheme": "static"}, {}, "static"),
         ({"weight_block_size": (64, 64)}, {}, r"\(64, 64\)"),
-        ({}, {"hidden_act": "prelu"}, "a parameter"),
+        ({}, {"hidden_act": "prelu"}, "is a Parameter"),
     ],
 )
 def test_other_fp8_experts_are_refused(quantization, constants, message):

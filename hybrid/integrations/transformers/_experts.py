@@ -1,16 +1,27 @@
 """Runs the experts of Hugging Face mixture-of-experts models on `ops.moe`."""
 
+import inspect
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hybrid import ops
-from hybrid._core.subclasses import overrides_products
+from hybrid._core.subclasses import compile_time_constant, overrides_products
 from hybrid.quantized import QuantizedTensor
 
 from ._settings import own_class, settings
 from ._tracing import Traced, trace_gate
+
+# The options of transformers' `use_experts_implementation`, which sets each on the module.
+_KNOWN_OPTIONS = {
+    "has_bias",
+    "has_gate",
+    "has_post_expert_norm",
+    "is_concatenated",
+    "is_transposed",
+}
 
 
 def in_registry(kind: Any) -> bool:
@@ -39,7 +50,25 @@ def _default_gate(experts: Any, gate_up: Tensor) -> Tensor:
     return experts.act_fn(gate) * up
 
 
+@compile_time_constant
+def _unknown_options() -> tuple[tuple[str, Any], ...]:  # Dynamo would trace through a cache
+    return _find_unknown_options()
+
+
+@cache
+def _find_unknown_options() -> tuple[tuple[str, Any], ...]:
+    """Those of a later transformers, with their defaults."""
+    from transformers.integrations.moe import use_experts_implementation
+
+    options = inspect.signature(use_experts_implementation).parameters
+    known = {"experts_class", "experts_interface", *_KNOWN_OPTIONS}
+    return tuple((name, option.default) for name, option in options.items() if name not in known)
+
+
 def trace_experts(experts: Any) -> Traced:
+    for name, default in _unknown_options():
+        if vars(experts).get(name, default) != default:
+            return Traced(f"it sets {name}, which hybrid does not know")
     has_gate = vars(experts).get("has_gate", True)
     gate = _own_gate if hasattr(experts, "_apply_gate") else _default_gate
     function = gate if has_gate else _no_gate
@@ -55,6 +84,8 @@ def _gating(experts: Any) -> tuple[str | None, int | None]:
     traced = trace_experts(experts)
     if traced.refusal:
         raise _unsupported(experts, traced.refusal)
+    if vars(experts).get("has_post_expert_norm"):
+        raise _unsupported(experts, "it normalizes each expert's output")
     return traced.activation, traced.gate_interleave
 
 
@@ -93,8 +124,22 @@ def plan_experts(experts: Any) -> dict[str, Any] | str:
 def run_experts(
     experts: Any, plan: dict[str, Any], x: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
+    if vars(experts).get("has_post_expert_norm"):
+        return _run_normalized(experts, plan, x, top_k_index, top_k_weights)
     # Under transformers' expert parallelism, other ranks' choices have the id E, which moe skips.
     return ops.moe(x, top_k_index, top_k_weights, **plan).to(x.dtype)  # they differ under autocast
+
+
+def _run_normalized(
+    experts: Any, plan: dict[str, Any], x: Tensor, ids: Tensor, weights: Tensor
+) -> Tensor:
+    """The norm comes before the weighted sum, so each choice becomes a token with one choice."""
+    count, choices = plan["w2"].shape[0], ids.reshape(-1, 1)
+    rows = x.unsqueeze(-2).expand(*ids.shape, -1).flatten(0, -2)
+    out = ops.moe(rows, choices, torch.ones_like(choices, dtype=weights.dtype), **plan)
+    out = experts._apply_post_expert_norm(out, choices[:, 0].clamp(0, count - 1))
+    weights = weights.where((ids >= 0) & (ids < count), 0)
+    return (out.unflatten(0, ids.shape) * weights.unsqueeze(-1)).sum(-2).to(x.dtype)
 
 
 def experts_forward(

@@ -18,14 +18,16 @@ def weight_layout(kind: Any) -> str | None:
     """For a linear layer with no forward of its own, its weight's axes: "nk" or "kn"."""
     from transformers.pytorch_utils import Conv1D
 
-    return {nn.Linear.forward: "nk", Conv1D.forward: "kn"}.get(own_class(kind).forward)
+    forward = getattr(own_class(kind), "forward", None)  # TorchScript's classes have none
+    return {nn.Linear.forward: "nk", Conv1D.forward: "kn"}.get(forward)  # type: ignore[arg-type]
 
 
 def _projection(module: Any) -> Settings | None:
-    layout = weight_layout(type(module))
+    kind = own_class(type(module))
+    layout = weight_layout(kind)
     if layout == "kn":
-        return "projection", module.nf, module.nx
-    return ("projection", module.out_features, module.in_features) if layout else None
+        return "projection", kind, module.nf, module.nx
+    return ("projection", kind, module.out_features, module.in_features) if layout else None
 
 
 def hook_refusal(name: str, module: Any) -> str | None:
@@ -43,9 +45,14 @@ def hook_refusal(name: str, module: Any) -> str | None:
 
 def plan_mlp(module: Any) -> dict[str, Any] | str:
     """The arguments of `ops.mlp` that come from the module and its dropout, or else why not."""
+    count = 0
     for name, child in module._modules.items():
-        if child is not None and "in_features" in vars(child) and not weight_layout(type(child)):
+        if child is not None and weight_layout(type(child)):
+            count += 1
+        elif child is not None and "in_features" in vars(child):
             return f"{name} is a {type(child).__module__}.{type(child).__name__}"
+    if count not in (2, 3):
+        return f"it has {count} plain linear layers; expected 2 or 3"
     traced = trace_mlp(settings(module, None, _projection))
     if traced.refusal:
         return traced.refusal

@@ -24,6 +24,10 @@ from ._settings import own_class
 
 SMALLEST_LINEAR = 128  # features, in and out: one block of scales
 _LOOKS_MOVABLE = re.compile(r"(MLP|Mlp|FeedForward|FFN|ActDense|Experts)$")
+_NEEDS_OWN_MODULE = (
+    "An MLP must be a module of its own, with both projections and the activation in its forward. "
+    "Those of OPT, BART and BERT are not"
+)
 _KEPT_PRECISE = {
     "it is a router": re.compile(r"router|(^|\.)gate(\.|$)", re.IGNORECASE),
     "it is the LM head": re.compile(r"lm_head"),
@@ -47,10 +51,11 @@ class _Patched:
     _unpatched: ClassVar[type]
     _adapter: ClassVar[_Adapter]
     _recipe: str | None = None
+    _moved = True  # until a later `patch` leaves it
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         adapter = self._adapter
-        if adapter.op != "linear" or self._recipe:
+        if self._moved:
             inputs = [*args, *[kwargs[n] for n in adapter.parameters[len(args) :] if n in kwargs]]
             usual = len(inputs) == len(adapter.parameters) == len(args) + len(kwargs)
             plan = _plan(adapter, self, self._recipe) if usual else "it is given further arguments"
@@ -99,7 +104,7 @@ def _patched_class(kind: type) -> type:
 
 @cache
 def _adapter(kind: Any) -> _Adapter | None:
-    forward = kind.forward
+    forward = getattr(kind, "forward", None)
     if not inspect.isfunction(forward):  # TorchScript's
         return None
     _, *rest = inspect.signature(forward).parameters.values()
@@ -130,13 +135,34 @@ class Report:
         return tabulate(rows, headers=["modules", "count", "runs on", "how, or why"])
 
 
-def _linear_refusal(name: str, module: Any, parent: Any, heads: list[Any]) -> str | None:
-    if any(module is head for head in heads):
+def _unknown_forward(kind: Any) -> str:
+    if kind.__name__.endswith("Experts") or not inspect.isfunction(getattr(kind, "forward", None)):
+        return "hybrid does not know its layout"
+    _, *names = inspect.signature(kind.forward).parameters
+    return f"its forward takes ({', '.join(names)}); expected one tensor"
+
+
+def _precision_refusal(name: str, module: Any, parent: Any, heads: set[Any]) -> str | None:
+    """Why a linear layer or an MLP must not get a recipe."""
+    if not heads.isdisjoint(module.modules()):
         return "it is the LM head"
     for reason, pattern in _KEPT_PRECISE.items():
-        if pattern.search(name) or pattern.search(type(parent).__name__):
+        if any(map(pattern.search, (name, type(module).__name__, type(parent).__name__))):
             return reason
+    return None
+
+
+def _linear_refusal(module: Any, parent: Any) -> str | None:
+    if isinstance(parent, nn.MultiheadAttention):
+        return "MultiheadAttention reads its weight and never calls it"
     return "it is small" if min(module.weight.shape) < SMALLEST_LINEAR else None
+
+
+def _output_layers(model: nn.Module) -> set[nn.Module]:
+    """The LM heads, and what adapters have wrapped in them."""
+    owners: list[Any] = [m for m in model.modules() if hasattr(type(m), "get_output_embeddings")]
+    heads = [owner.get_output_embeddings() for owner in owners]
+    return {part for head in heads if isinstance(head, nn.Module) for part in head.modules()}
 
 
 def patch(model: nn.Module, recipe: str | None = None) -> Report:
@@ -160,26 +186,30 @@ def patch(model: nn.Module, recipe: str | None = None) -> Report:
     if recipe is not None:
         check_recipe(recipe)
     modules: dict[str, Any] = dict(model.named_modules())
-    getters = (getattr(type(m), "get_output_embeddings", None) for m in modules.values())
-    heads = [get(m) for get, m in zip(getters, modules.values(), strict=True) if get]
-    report, chosen = Report({}, {}), []
+    heads = _output_layers(model) if recipe else set()
+    report, chosen = Report({}, {}), set()
     for name, module in modules.items():
         kind, label = own_class(type(module)), name or type(module).__name__
         adapter, above = _adapter(kind), name.rpartition(".")[0]
         op = adapter.op if adapter else "mlp"
         if op == "linear" and not recipe:
             continue
-        refusal = "hybrid does not know its layout" if adapter is None else None
+        plan: Any
         if "forward" in vars(module):
-            refusal = "its forward was replaced"
-        elif op == "linear":
-            refusal = _linear_refusal(name, module, modules[above], heads)
-        plan = refusal or _plan(adapter, module, recipe)  # type: ignore[arg-type]
+            plan = "its forward was replaced"
+        elif adapter is None:
+            plan = _unknown_forward(kind)
+        else:
+            plan = _plan(adapter, module, recipe)
+            if op == "linear":
+                plan = _linear_refusal(module, modules[above]) or plan
+            if op == "linear" or (op == "mlp" and recipe and not isinstance(plan, str)):
+                plan = _precision_refusal(name, module, modules[above], heads) or plan
         # Such a part has no row. It is patched in case the whole later has to run its own code.
         is_part = op == "linear" or kind.__name__.endswith("Experts")
         is_part &= (above or type(model).__name__) in report.moved
         if not isinstance(plan, str):
-            chosen.append(module)
+            chosen.add(module)
             if not is_part:
                 report.moved[label] = f"ops.{op}" + f", recipe={recipe!r}" * ("recipe" in plan)
         elif not is_part and (op != "mlp" or _LOOKS_MOVABLE.search(kind.__name__)):
@@ -188,18 +218,17 @@ def patch(model: nn.Module, recipe: str | None = None) -> Report:
         if not how.startswith("ops.linear"):  # its parent is a block, such as an MoE layer
             report.left.pop(name.rpartition(".")[0], None)
     if not chosen:
-        details = f":\n{report}" if report.left else ""
+        details = f":\n{report}" if report.left else f". {_NEEDS_OWN_MODULE}"
         raise ValueError(f"model has no experts or MLP that hybrid can run{details}")
 
     for module in chosen:
         if isinstance(module, _Patched):
             continue
         patched = _patched_class(own_class(type(module)))
-        if is_parametrized(module):  # its class is its own, and must stay the outermost
-            type(module).__bases__ = (patched,)
-        else:
-            module.__class__ = patched
+        if is_parametrized(module):  # that class must stay the outermost, and copies share it
+            patched = type(type(module).__name__, (patched,), dict(vars(type(module))))
+        module.__class__ = patched
     for module in modules.values():
         if isinstance(module, _Patched):
-            module._recipe = recipe
+            module._recipe, module._moved = recipe, module in chosen
     return report

@@ -14,7 +14,10 @@ from hybrid._core.subclasses import compile_time_constant
 from hybrid._core.torch_internals import disable_dispatch_modes
 from hybrid._core.tracing import trace
 
-from ._settings import Settings, stand_in
+from ._settings import Settings, blank, stand_in
+
+# What code may ask of a placeholder.
+_METADATA = {"shape", "size", "ndim", "dim", "numel", "__len__", "device", "is_cuda"}
 
 
 class Traced(NamedTuple):
@@ -32,15 +35,24 @@ class _Run(TorchFunctionMode):
     """One run of a module. Only the activation's inputs and what follows from them are traced.
 
     The other tensors are placeholders: `x`, `out`, and `fused`, whose columns are gates and ups.
-    Code may read their shapes and split `fused`, and apply dropout to `out`.
+    Code may read their shapes and split `fused`, and apply dropout to `out`. Their shapes follow
+    that of the inputs, which the tracer varies, so that code which depends on a shape is refused.
+
+    Args:
+        width: half the columns of `fused`. With None it is a matrix of any width, as experts see.
+        dtype: what floating tensors claim to have.
     """
 
-    def __init__(self, inputs: tuple[Tensor, ...], width: int) -> None:
+    def __init__(self, inputs: tuple[Tensor, ...], width: int | None, dtype: torch.dtype) -> None:
         super().__init__()
+        *rows, columns = shape = inputs[0].shape
         with disable_dispatch_modes():
-            self.x, self.out, self.fused = (torch.zeros(2, 2 * width) for _ in range(3))
-            views = {None: self.fused.chunk(2, 1), 1: (self.fused[:, ::2], self.fused[:, 1::2])}
+            self.x, self.out = torch.zeros(shape), torch.zeros(shape)
+            self.fused = torch.zeros((*rows, 2 * width) if width else (sum(rows), 2 * columns))
+            alternating = self.fused[..., ::2], self.fused[..., 1::2]
+            views = {None: self.fused.chunk(2, -1), 1: alternating}
         self.inputs, self.layouts, self.dropout = inputs, set[int | None](), 0.0
+        self._dtype, self.read_dtype = dtype, False
         self._pieces = {
             _geometry(view): (interleave, tensor)
             for interleave, pair in views.items()
@@ -49,6 +61,9 @@ class _Run(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if _name(func) == "dtype" and args[0].is_floating_point():
+            self.read_dtype = True
+            return self._dtype
         if func is F.dropout and args[0] is self.out and not self.dropout:
             self.dropout = kwargs["p"] * kwargs["training"]
             return self.out
@@ -57,18 +72,19 @@ class _Run(TorchFunctionMode):
             return func(*args, **kwargs)
         with disable_dispatch_modes():
             result = func(*args, **kwargs)
-        if isinstance(result, (tuple, list)) and not isinstance(result, torch.Size):
+        if _name(func) in _METADATA:
+            return result
+        if isinstance(result, tuple):
             return tuple(self._piece(func, part) for part in result)
         return self._piece(func, result)
 
-    def _piece(self, func: Any, result: Any) -> Any:
-        if any(t._version for t in (self.x, self.out, self.fused)) or (
-            isinstance(result, Tensor)
-            and result is not self.fused
-            and result._base is not self.fused
-        ):
-            raise ValueError(f"it calls {func.__name__} outside its activation")
-        if not isinstance(result, Tensor) or _geometry(result) not in self._pieces:
+    def _piece(self, func: Any, result: Any) -> Tensor:
+        is_piece = isinstance(result, Tensor) and (
+            result is self.fused or result._base is self.fused
+        )
+        if not is_piece or any(t._version for t in (self.x, self.out, self.fused)):
+            raise ValueError(f"it calls {_name(func)} outside its activation")
+        if _geometry(result) not in self._pieces:
             return result
         interleave, tensor = self._pieces[_geometry(result)]
         self.layouts.add(interleave)
@@ -77,27 +93,41 @@ class _Run(TorchFunctionMode):
         return tensor
 
 
+def _name(func: Any) -> str:
+    """Of a function, or of the property whose getter it is."""
+    return (func.__self__ if func.__name__ == "__get__" else func).__name__
+
+
 def _geometry(view: Tensor) -> tuple[Any, ...]:
     return view.shape, view.stride(), view.storage_offset()
 
 
 def _trace(
-    run: Callable[[_Run], tuple[Tensor, dict[str, Any]]], gated: bool, width: int = 64
+    run: Callable[[_Run], tuple[Tensor, dict[str, Any]]], gated: bool, width: int | None = None
 ) -> Traced:
     """`run` returns the activation's result, and further fields of `Traced`."""
-    found: dict[str, Any] = {}
+    runs: list[tuple[_Run, dict[str, Any]]] = []
 
-    def function(*inputs: Tensor) -> Tensor:
-        with _Run(inputs, width) as state:
+    def function(dtype: torch.dtype, *inputs: Tensor) -> Tensor:
+        with _Run(inputs, width, dtype) as state:
             result, fields = run(state)
-        found.update(fields, gate_interleave=next(iter(state.layouts), None), dropout=state.dropout)
+        runs.append((state, fields))
         return result
 
+    def in_dtype(dtype: torch.dtype) -> Traced:
+        activation = trace(partial(function, dtype), gated)
+        state, fields = runs[-1]
+        interleave = next(iter(state.layouts), None)
+        return Traced(None, activation, interleave, dropout=state.dropout, **fields)
+
     try:
-        activation = trace(function, gated)
-    except Exception as error:  # of any code that expects real tensors
+        traced = in_dtype(torch.float32)
+        others = (torch.bfloat16, torch.float16) if runs[-1][0].read_dtype else ()
+        if any(in_dtype(dtype) != traced for dtype in others):
+            return Traced("what it computes depends on its dtype")
+    except ValueError as error:
         return Traced(str(error))
-    return Traced(None, activation, **found)
+    return traced
 
 
 @lru_cache(256)
@@ -108,21 +138,28 @@ def _trace_gate(function: Any, settings: Settings, gated: bool) -> Traced:
     return _trace(run, gated)
 
 
-class _Projection(nn.Module):
-    def __init__(self, call: Callable[..., Tensor], name: str, n: int, k: int) -> None:
-        super().__init__()
-        self.forward = partial(call, name)  # type: ignore[method-assign]
-        self.out_features, self.in_features = n, k
-        with disable_dispatch_modes():
-            self.weight = torch.empty(n, k, device="meta")
+def _projection(call: Callable[..., Tensor], name: str, kind: type, n: int, k: int) -> nn.Module:
+    """A linear layer's stand-in, whose forward is ``call(name, x)``."""
+    is_linear = issubclass(kind, nn.Linear)
+    members: dict[str, Any] = {"out_features": n, "in_features": k} if is_linear else {}
+    with disable_dispatch_modes():
+        members["weight"] = torch.empty((n, k) if is_linear else (k, n), device="meta")
+    module = blank(kind, members)
+    vars(module).update(members, forward=partial(call, name))
+    return module
+
+
+def _inside_autocast() -> bool:
+    """Also inside a block that disables it."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
 
 
 @lru_cache(256)
 def _trace_mlp(settings: Settings, forward: Any) -> Traced:
-    shapes = {name: value[1:] for name, value in settings[2] if value[0] == "projection"}
-    if len(shapes) not in (2, 3):
-        return Traced(f"it has {len(shapes)} plain linear layers; expected 2 or 3")
-    named = tuple((n, ("projection", n, *shapes[n]) if n in shapes else v) for n, v in settings[2])
+    _, kind, items, *rest = settings
+    shapes = {name: item[2:] for name, item in items if item[0] == "projection"}
+    named = tuple((n, ("projection", n, *item[1:]) if n in shapes else item) for n, item in items)
 
     def run(fused: bool, order: int, state: _Run) -> Any:
         results = [state.fused] if fused else list(state.inputs[::order])
@@ -130,13 +167,15 @@ def _trace_mlp(settings: Settings, forward: Any) -> Traced:
         last: list[Any] = []
 
         def call(name: str, x: Tensor) -> Tensor:
+            if not torch.is_grad_enabled() or _inside_autocast():
+                raise ValueError(f"it calls {name} under its own no_grad or autocast")
             if x is state.x and results:
                 first.append(name)
                 return results.pop(0)
             last.extend((name, x))
             return state.out
 
-        module = stand_in((*settings[:2], named), projection=partial(_Projection, call))
+        module = stand_in(("module", kind, named, *rest), projection=partial(_projection, call))
         out = forward(module, state.x)
         if out is not state.out or results or sorted([*first, *last[::2]]) != sorted(shapes):
             raise ValueError("it is not two projections with an activation between them")
@@ -161,5 +200,5 @@ def trace_gate(function: Any, settings: Settings, gated: bool) -> Traced:
 
 @compile_time_constant
 def trace_mlp(settings: Settings) -> Traced:
-    """Of a module's forward. Its linear layers have the settings ``("projection", N, K)``."""
+    """Of a module's forward. Two or three children have ``("projection", class, N, K)``."""
     return _trace_mlp(settings, settings[1].forward)

@@ -125,8 +125,9 @@ class Activation:
 
         def bind(function: Any) -> Any:
             calls = {n: bind(globals()[n]) for n in function.__code__.co_names if n not in maths}
-            scope = {"__name__": __name__, "Any": Any, **maths, **calls}
-            return wrap(FunctionType(function.__code__, scope))
+            # C code that imports a module looks for the builtins in its caller's globals.
+            module = {"__name__": __name__, "__builtins__": __builtins__, "Any": Any}
+            return wrap(FunctionType(function.__code__, {**module, **maths, **calls}))
 
         return bind(_NAMED.get(self.name) or _compile(self.name))
 

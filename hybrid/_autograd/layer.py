@@ -64,8 +64,10 @@ def _flops(options: LayerOptions, inputs: LayerInputs, tokens: int) -> list[int]
 
 def _define_forward(layer: Layer) -> Any:
     def run(keep: bool, *call: Any) -> list[Tensor]:
+        options, inputs = _to_call(call)
+        main_grad.remember(inputs)
         with in_operator():
-            return list(run_forward(layer, *_to_call(call), keep))
+            return list(run_forward(layer, options, inputs, keep))
 
     def fake(keep: bool, *call: Any) -> list[Tensor]:
         options, inputs = _to_call(call)
@@ -113,9 +115,10 @@ def _define_backward(layer: Layer) -> Any:
         return planner.steps
 
     def flops(wanted: list[bool], grad: Tensor, kept: list[Tensor], *call: Any) -> int:
-        needs, (first, second) = LayerInputs._make(wanted), _flops(*_to_call(call), grad.shape[0])
+        (options, inputs), needs = _to_call(call), LayerInputs._make(wanted)
+        first, second = _flops(options, inputs, grad.shape[0])
         through_w2 = needs.x or any(n.w1 or n.b1 for n in (needs, needs.up_half)) or needs.row_scale
-        halves = 1 if _to_call(call)[1].w1_up is None else 2
+        halves = 1 if inputs.w1_up is None else 2
         of_w1 = first // halves * (needs.w1 + needs.w1_up)
         return first * needs.x + of_w1 + second * (through_w2 + needs.w2)
 
@@ -153,10 +156,8 @@ def differentiable(layer: Layer) -> Differentiable:
             grad = grad.to(dtype)
         if not held and plain_eager((grad, *saved)) is not None and not grad.is_meta:
             return others + run_backward(layer, options, tensors, grad, kept, needs)[:count]
-        inputs, needs = (
-            as_inputs(tensors)._replace(**held or {}),
-            tuple(map(bool, as_inputs(needs))),
-        )
+        inputs = main_grad.restored(as_inputs(tensors), held or {})
+        needs = tuple(map(bool, as_inputs(needs)))
         if traced(grad, *saved) or grad.is_meta:
             found = iter(backward_op(list(needs), grad, list(kept), *options, *inputs))
             grads = tuple(next(found) if need else None for need in main_grad.returned(needs))

@@ -6,6 +6,7 @@ autograd's version check, since it is one buffer's view that other micro-batches
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -20,6 +21,18 @@ from hybrid._plan.overlap import check_distinct_elements
 from .modes import needs_grad
 
 FIELDS = {name: f"{name}_main" for name in WEIGHTS}
+Held = dict[str, tuple[Tensor, tuple[int, ...]]]  # by weight
+# By device and address, the parameters that forward operators have been given.
+_parameters: WeakValueDictionary[tuple[torch.device, int], Tensor] = WeakValueDictionary()
+
+# An operator, so that it runs when AOTAutograd traces. Dynamo sees the base of a view that is an
+# input of the graph, and AOTAutograd then finds none.
+torch.library.define("hybrid::base_or_self", "(Tensor(a) x) -> Tensor(a)")
+
+
+@torch.library.impl("hybrid::base_or_self", "CompositeImplicitAutograd")
+def _base_or_self(x: Tensor) -> Tensor:
+    return x if x._base is None else x._base
 
 
 def parameters(layer: str, inputs: LayerInputs) -> dict[str, Tensor]:
@@ -27,8 +40,7 @@ def parameters(layer: str, inputs: LayerInputs) -> dict[str, Tensor]:
     found = {}
     for name, field in FIELDS.items():
         if needs_grad(weight := getattr(inputs, name)):
-            own = weight._base is None or _has_main_grad(weight)
-            found[field] = parameter = weight if own else weight._base
+            parameter = _owner(weight)
             if not (is_compiling() or _has_main_grad(parameter)):
                 raise ValueError(
                     f"{argument_name(layer, name)} has no main_grad; expected one on it, or on the "
@@ -39,7 +51,13 @@ def parameters(layer: str, inputs: LayerInputs) -> dict[str, Tensor]:
                     f"{argument_name(layer, name)} is part of a parameter; expected all of it, "
                     "since fuse_wgrad_accumulation is True"
                 )
+            traced_view = is_compiling() and parameter is not weight
+            found[field] = torch.ops.hybrid.base_or_self(weight) if traced_view else parameter
     return found
+
+
+def _owner(weight: Tensor) -> Tensor:
+    return weight if weight._base is None or _has_main_grad(weight) else weight._base
 
 
 def _has_main_grad(parameter: Tensor) -> bool:
@@ -47,10 +65,44 @@ def _has_main_grad(parameter: Tensor) -> bool:
     return hasattr(parameter, "main_grad") or hasattr(parameter, "get_main_grad")
 
 
-def held(inputs: LayerInputs) -> dict[str, Tensor]:
-    """What backward needs as it is. A saved-tensor hook may drop attributes and change strides."""
-    pairs = (pair for pair in FIELDS.items() if getattr(inputs, pair[1]) is not None)
-    return {name: getattr(inputs, name) for pair in pairs for name in pair}
+def remember(inputs: LayerInputs) -> None:
+    """Call it in a forward operator. Compiled code may give backward only an alias of a parameter.
+
+    It does so under a checkpoint, and for a view that is one of its inputs.
+    """
+    for given in (inputs.w1_main, inputs.w1_up_main, inputs.w2_main):
+        if given is not None and _has_main_grad(parameter := _owner(given)):
+            _parameters[parameter.device, parameter.data_ptr()] = parameter
+
+
+def _recall(name: str, alias: Tensor) -> Tensor:
+    if _has_main_grad(alias):
+        return alias
+    parameter = _parameters.get((alias.device, alias.data_ptr()))
+    if parameter is None or parameter.data_ptr() != alias.data_ptr():
+        raise ValueError(
+            f"{name} has no main_grad in backward; expected one, since fuse_wgrad_accumulation is "
+            "True. Compiled code must be given the parameter, and no hook may offload it"
+        )
+    return parameter
+
+
+def held(inputs: LayerInputs) -> Held:
+    """What a saved-tensor hook could lose: a parameter's attributes, and its weight's strides."""
+    return {
+        name: (parameter, getattr(inputs, name).stride())
+        for name, field in FIELDS.items()
+        if (parameter := getattr(inputs, field)) is not None
+    }
+
+
+def restored(saved: LayerInputs, held: Held) -> LayerInputs:
+    fields = {}
+    for name, (parameter, strides) in held.items():
+        fields[FIELDS[name]], weight = parameter, getattr(saved, name)
+        if weight.stride() != strides:
+            fields[name] = weight.new_empty_strided(weight.shape, strides).copy_(weight)
+    return saved._replace(**fields)
 
 
 def returned(needs: Sequence[bool]) -> LayerInputs:
@@ -65,7 +117,7 @@ def _main_grad(name: str, parameter: Any, weight: Tensor) -> Tensor:
     grad: Any = parameter.get_main_grad() if lazy else getattr(parameter, "main_grad", None)
     check_tensor(name, grad, FLOATS, weight.device)
     check_shape(name, grad, parameter.shape)
-    if (weight.shape, weight.stride()) != (parameter.shape, parameter.stride()):
+    if not _laid_out_like(weight, parameter):
         if not (parameter.is_contiguous() and grad.is_contiguous()):
             raise ValueError(
                 f"{name} and its parameter have strides {grad.stride()} and {parameter.stride()}; "
@@ -76,13 +128,21 @@ def _main_grad(name: str, parameter: Any, weight: Tensor) -> Tensor:
     return grad
 
 
-def _placeholder(parameter: Any, required: bool) -> Tensor | None:
+def _laid_out_like(weight: Tensor, parameter: Tensor) -> bool:
+    """Whether it is the parameter or a cast of it, which has no gaps, and not a view of either."""
+    return weight.shape == parameter.shape and (
+        weight.stride() == parameter.stride()
+        or weight.stride() == torch.empty_like(parameter, device="meta").stride()
+    )
+
+
+def _placeholder(parameter: Any, like: Tensor, required: bool) -> Tensor | None:
     """Megatron's hook on a parameter runs only if that gets a gradient, which it then ignores."""
     if not hasattr(parameter, "grad_added_to_main_grad"):
-        return torch.zeros_like(parameter) if required else None
+        return torch.zeros_like(like) if required else None
     parameter.grad_added_to_main_grad = True
     read = getattr(parameter, "zero_out_wgrad", False) or torch.is_anomaly_enabled()
-    return torch.zeros_like(parameter) if read else torch.empty_like(parameter)
+    return torch.zeros_like(like) if read else torch.empty_like(like)
 
 
 def run_backward(
@@ -97,11 +157,14 @@ def run_backward(
     """A layer's backward pass, on inputs that may hold parameters."""
     owners, targets = {}, {}
     for name, field in FIELDS.items():
-        if (parameter := getattr(inputs, field)) is not None:
-            owners[field], weight = parameter, getattr(inputs, name)
-            targets[field] = _main_grad(argument_name(layer.name, name), parameter, weight)
+        if (given := getattr(inputs, field)) is not None:
+            argument = argument_name(layer.name, name)
+            owners[field] = parameter = _recall(argument, given) if in_operator else given
+            targets[field] = _main_grad(argument, parameter, getattr(inputs, name))
     for field, target in targets.items():
         if getattr(owners[field], "overwrite_main_grad", False):
             target.zero_()
     found = run.run_backward(layer, options, inputs._replace(**targets), grad, kept, needs)
-    return found._replace(**{field: _placeholder(p, in_operator) for field, p in owners.items()})
+    return found._replace(
+        **{f: _placeholder(p, getattr(inputs, f), in_operator) for f, p in owners.items()}
+    )

@@ -1,5 +1,6 @@
 """`fuse_wgrad_accumulation`, `sm_count` and `out_dtype`."""
 
+import weakref
 from functools import partial
 
 import pytest
@@ -77,6 +78,7 @@ WRAPPERS = {
     "compiled": partial(torch.compile, fullgraph=True, backend="aot_eager"),
     "checkpointed": lambda op: partial(checkpoint, op, use_reentrant=False),
     "offloaded": lambda op: partial(under, torch.autograd.graph.save_on_cpu(), op),
+    "compiled, in a checkpoint": lambda op: WRAPPERS["checkpointed"](WRAPPERS["compiled"](op)),
 }
 
 
@@ -87,13 +89,19 @@ def under(context, op, **inputs):
 
 @pytest.mark.timeout(120, method="thread")
 @pytest.mark.parametrize(
-    ("layer", "how"), [("sorted", "compiled"), ("moe", "checkpointed"), ("mlp", "offloaded")]
+    ("layer", "how"),
+    [
+        ("sorted", "compiled"),
+        ("moe", "checkpointed"),
+        ("mlp", "offloaded"),
+        ("linear", "compiled, in a checkpoint"),
+    ],
 )
 def test_main_grad_in_other_modes(layer, how):
     torch.compiler.reset()
     op, plain, make = LAYERS[layer]
-    inputs, grad = make(), normal(TOKENS, HIDDEN)
-    weights = with_main_grads(inputs)
+    inputs = make()
+    weights, grad = with_main_grads(inputs), torch.randn_like(plain(**inputs))
     before = main_grads(weights)
     WRAPPERS[how](op)(**inputs | weights, fuse_wgrad_accumulation=True).backward(grad)
     assert all(weight.grad_added_to_main_grad for weight in weights.values())
@@ -114,6 +122,56 @@ def test_main_grad_of_a_flat_fp32_parameter_under_autocast():
     for name, parameter in flat.items():
         got = parameter.main_grad.view(inputs[name].mT.shape).mT
         reference.assert_accurate(got, exact[name], own[name], name)
+
+
+def copying_hooks(pack=torch.Tensor.detach):
+    copy = partial(torch.clone, memory_format=torch.contiguous_format)
+    return torch.autograd.graph.saved_tensors_hooks(lambda t: copy(pack(t)), lambda t: t)
+
+
+@pytest.mark.parametrize("how", ["viewed outside compiled code", "viewed inside", "copied"])
+def test_main_grad_of_a_transposed_square_parameter(how):
+    torch.compiler.reset()
+    inputs, grad = {"x": normal(TOKENS, HIDDEN)}, normal(TOKENS, HIDDEN)
+    inputs["weight"] = normal(HIDDEN, HIDDEN)
+    weights = with_main_grads(inputs)
+    before, parameter = main_grads(weights), weights["weight"]
+    layer = partial(ops.linear, inputs["x"], fuse_wgrad_accumulation=True)
+    if how == "copied":
+        out = under(copying_hooks(), layer, weight=parameter.T)
+    elif how == "viewed inside":
+        out = WRAPPERS["compiled"](lambda weight: layer(weight.T))(parameter)
+    else:
+        out = WRAPPERS["compiled"](layer)(parameter.T)
+    out.backward(grad)
+    assert parameter.grad_added_to_main_grad
+    assert_accumulated(weights, before, lambda x, weight: x @ weight, inputs, grad)
+
+
+def test_compiled_code_refuses_an_offloaded_parameter():
+    torch.compiler.reset()
+    inputs, layer = linear_inputs(), WRAPPERS["compiled"](ops.linear)
+    with copying_hooks():
+        out = layer(**inputs | with_main_grads(inputs), fuse_wgrad_accumulation=True)
+    with pytest.raises(ValueError, match="weight has no main_grad in backward"):
+        out.sum().backward()
+
+
+def test_the_cast_of_a_parameter_with_gaps_is_saved_and_not_held():
+    inputs, grad, saved = linear_inputs(), normal(TOKENS, 2 * INNER), []
+    padded = torch.nn.functional.pad(inputs["weight"].float(), (0, 8))
+    weights = with_main_grads({"weight": padded[:, :HIDDEN]})
+    before = main_grads(weights)
+
+    def pack(tensor):
+        saved.append(weakref.ref(tensor.untyped_storage()))
+        return tensor.detach()
+
+    with torch.autocast(DEVICE.type, HALF), copying_hooks(pack):
+        out = ops.linear(inputs["x"].clone(), **weights, fuse_wgrad_accumulation=True)
+    assert saved and all(storage() is None for storage in saved)
+    out.backward(grad)
+    assert_accumulated(weights, before, cases.linear, inputs, grad)
 
 
 def test_the_flags_of_megatrons_protocol():

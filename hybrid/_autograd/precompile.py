@@ -1,11 +1,13 @@
 """`precompile`: makes a dry run of each GEMM and layer that a function calls, and builds them."""
 
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from hybrid._core import device as devices
 from hybrid._core.architectures import architecture_of
@@ -17,6 +19,12 @@ from hybrid._plan.compiler import Metadata, cute_tasks, helped, running_dry
 from hybrid._plan.layers.prebuild import run_between
 
 from .library import PRODUCTS
+
+_collecting = ContextVar("hybrid_precompiling", default=False)
+
+
+def precompiling() -> bool:
+    return not is_compiling() and _collecting.get()
 
 
 def _on_meta(value: Any) -> Any:
@@ -55,7 +63,8 @@ def precompile(run: Callable[[int], object], sizes: Iterable[int]) -> None:
 
     `run` is called once for each size, eagerly. Its GEMMs and layers launch nothing and return
     zeros, so keep none of its results. `linear`, `mlp` and `moe` are also built for every token
-    count between the least and the most that they were called with.
+    count between the least and the most that they were called with, on contiguous rows. That takes
+    two calls with the same `expected_m`, and does not vary the capacity under `masked_m`.
     """
     from tqdm import tqdm
 
@@ -66,9 +75,13 @@ def precompile(run: Callable[[int], object], sizes: Iterable[int]) -> None:
     sizes = list(sizes)
     for size in sizes:
         check_count("an entry of sizes", size, 0)
-    with torch.compiler.set_stance("force_eager"), _Collector() as collector:
-        for size in tqdm(sizes, desc="finding kernels", unit="size", leave=False):
-            run(size)
+    token = _collecting.set(True)
+    try:
+        with torch.compiler.set_stance("force_eager"), _Collector() as collector:
+            for size in tqdm(sizes, desc="finding kernels", unit="size", leave=False):
+                run(size)
+    finally:
+        _collecting.reset(token)
     for device, found in collector.runs.items():
         run_between(found)
         with devices.on_device(device):

@@ -15,8 +15,10 @@ from hybrid._autograd.modes import (
     traced,
     unwritable_reason,
 )
+from hybrid._autograd.precompile import precompiling
 from hybrid._core.checks import check_tensor
 from hybrid._core.formats import FORMATS
+from hybrid._core.memory import check_memory
 from hybrid._core.operands import FLOATS
 from hybrid._core.settings import is_batch_invariant
 from hybrid._core.subclasses import is_dtensor
@@ -59,9 +61,15 @@ def run_layer(
             if keep:
                 return op.apply(options, *common)
             return run_forward(op.layer, options, common, False)[0]
-    return _run(
-        op, options, dict(zip(LayerInputs._fields, common, strict=False), **more or {}), fuse
-    )
+    return _run(op, options, _fields(op, common, more), fuse)
+
+
+def _fields(op: Differentiable, common: tuple[Any, ...], more: Any) -> dict[str, Any]:
+    """The arguments by their names in `LayerInputs`."""
+    fields = dict(zip(LayerInputs._fields, common, strict=False), **more or {})
+    if op.layer.name != "linear" and isinstance(fields["w1"], (tuple, list)):
+        fields.update(_halves(fields["w1"], fields["b1"]))
+    return fields
 
 
 def _on_shards(
@@ -69,12 +77,10 @@ def _on_shards(
 ) -> Tensor:
     from ._sharding import sharded_layer  # it imports the slow torch.distributed.tensor
 
-    fields = dict(zip(LayerInputs._fields, common, strict=False), **more or {})
+    fields = _fields(op, common, more)
     if fuse is not False or fields.get("out") is not None:
         name = "out" if fuse is False else "fuse_wgrad_accumulation"
         raise ValueError(f"{name} is given and x is a DTensor; expected local tensors with it")
-    if op.layer.name != "linear" and isinstance(fields["w1"], tuple | list):
-        fields.update(_halves(fields["w1"], fields["b1"]))
 
     def run(local: dict[str, Any]) -> Tensor:
         first = tuple([local.pop(name, None) for name in LayerInputs._fields[: len(common)]])
@@ -92,18 +98,18 @@ def _over_rows(
         check_tensor("x", x, FLOATS)
     if x.ndim == 0:
         raise ValueError("x has shape (); expected at least one dimension")
-    leading, out = x.shape[:-1], more and more.get("out")
     if more or op.layer.name == "moe":
         check_rows(op.layer.name, LayerInputs(*common, **more or {}))
         weights, ids = (None, None) if ids is None else (_flat(weights), _flat(ids))
     if more and more.get("row_scale") is not None:
         more = more | {"row_scale": more["row_scale"].flatten()}
-    if not isinstance(out, Tensor):
-        result = run_layer(op, options, (_flat(x), weights, ids, *parameters), fuse, more)
-        return result.view(*leading, result.shape[1])
-    more = more | {"out": _flat(out.contiguous())}
-    result = run_layer(op, options, (_flat(x), weights, ids, *parameters), fuse, more)
-    return out if out.is_contiguous() else out.copy_(result.view(out.shape))
+    common = _flat(x), weights, ids, *parameters
+    if more and more.get("out") is not None:
+        if is_batch_invariant():
+            options = options._replace(batch_invariant=True)
+        return _run(op, options, _fields(op, common, more), fuse, flattened=True)
+    result = run_layer(op, options, common, fuse, more)
+    return result.view(*x.shape[:-1], result.shape[1])
 
 
 def _flat(x: Any) -> Any:
@@ -119,11 +125,18 @@ def _flat(x: Any) -> Any:
     return assemble(_flat(data), _flat(scales), zeros, x.format, False, x._history)
 
 
-def _run(op: Differentiable, options: LayerOptions, fields: dict[str, Any], fuse: Any) -> Tensor:
-    """Applies autocast, takes quantized tensors apart, and refuses what has no backward."""
+def _run(
+    op: Differentiable,
+    options: LayerOptions,
+    fields: dict[str, Any],
+    fuse: Any,
+    flattened: bool = False,
+) -> Tensor:
+    """Applies autocast, takes quantized tensors apart, and refuses what has no backward.
+
+    If x was `flattened`, `out` still has its leading dimensions.
+    """
     layer, out = op.layer.name, fields.get("out")
-    if layer != "linear" and isinstance(fields["w1"], tuple | list):
-        fields.update(_halves(fields["w1"], fields["b1"]))
     if fuse is not False:
         if fuse is not True:
             raise TypeError(f"fuse_wgrad_accumulation is {fuse!r}; expected a bool")
@@ -147,16 +160,17 @@ def _run(op: Differentiable, options: LayerOptions, fields: dict[str, Any], fuse
         check_tensor("x", fields["x"], FLOATS)
     if out is not None:
         check_tensor("out", out, (options.out_dtype,) if options.out_dtype in FLOATS else FLOATS)
-        changes["out_dtype"] = options.out_dtype or out.dtype
+        if options.out_dtype is None:
+            changes["out_dtype"] = out.dtype
     options, inputs = options._replace(**changes) if changes else options, LayerInputs(**fields)
 
     what = _inference_only(options, out, sources)
     if what is None or not needs_grad(*inputs, *sources):
-        return op.call(options, inputs) if out is None else _write(op, options, inputs)
+        return op.call(options, inputs) if out is None else _write(op, options, inputs, flattened)
     if out is not None and (reason := unwritable_reason(out)):
         raise ValueError(f"out is {reason}; expected it to be written only under torch.no_grad()")
     with torch.no_grad():
-        result = op.call(options, inputs) if out is None else _write(op, options, inputs)
+        result = op.call(options, inputs) if out is None else _write(op, options, inputs, flattened)
     return refuse_backward(f"ops.{layer} with {what}", result, *inputs, *sources)
 
 
@@ -186,19 +200,27 @@ def _inference_only(options: LayerOptions, out: Any, sources: list[Any]) -> str 
     return "quantized weights that require a gradient" if needs_grad(*sources) else None
 
 
-def _write(op: Differentiable, options: LayerOptions, inputs: LayerInputs) -> Tensor:
+def _write(
+    op: Differentiable, options: LayerOptions, inputs: LayerInputs, flattened: bool
+) -> Tensor:
     """Fills `out`: directly, or else from a result, as an operator that mutates nothing has to."""
     out, layer = inputs.out, op.layer.name
+    kernels_can_write = out.is_contiguous() or (layer == "linear" and not flattened)
+    if flattened:  # if it has no such view, a stand-in is checked
+        inputs = inputs._replace(out=_flat(out if kernels_can_write else out.new_empty(out.shape)))
     if not (traced(*inputs) or out.is_meta):
         # An MLP has read all of x before it writes.
         read = inputs._replace(out=None, x=inputs.x if layer == "linear" else None)._asdict()
         check_output(out, {argument_name(layer, n): t for n, t in read.items() if t is not None})
-        if layer == "linear" or out.is_contiguous():
+        if kernels_can_write:
             op.call(options, inputs)
             torch.autograd.graph.increment_version(out)
             return out
+        check_memory("out", out, may_be_negated=True)
     op.layer.check(options, inputs)
-    result = op.call(options, inputs._replace(out=None))
+    # The layout of `out` decides which kernels the real call needs.
+    planned_out = inputs.out if kernels_can_write and precompiling() else None
+    result = op.call(options, inputs._replace(out=planned_out))
     if inputs.extents is not None:
         result = result.where(live_rows(options.grouping, inputs.extents, out.shape[-2]), out)
-    return out.copy_(result)
+    return out.copy_(result.view(out.shape))

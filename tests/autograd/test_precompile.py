@@ -33,6 +33,28 @@ def training():
     return lambda n: ops.mlp(zeros(n, 256, requires_grad=True), w1, w2).sum().backward()
 
 
+def accumulating(size=1024):
+    w1, w2 = zeros(4, 2 * size, size, requires_grad=True), zeros(4, size, size, requires_grad=True)
+    w1.main_grad, w2.main_grad = (torch.zeros_like(w, dtype=torch.float32) for w in (w1, w2))
+
+    def run(n):
+        routing = torch.zeros(n, 2, dtype=torch.int64), zeros(n, 2)
+        y = ops.moe(zeros(n, size), *routing, w1, w2, fuse_wgrad_accumulation=True)
+        torch.autograd.grad(y, (w1, w2), y, allow_unused=True)
+
+    return run
+
+
+def quantized_input(format, size=1024):
+    quantize = partial(ops.quantize, format=format, backend="torch")
+    weight = quantize(zeros(size, size))
+    return lambda n: ops.linear(quantize(zeros(n, size)), weight)
+
+
+def column_major_out():
+    return lambda n: ops.linear(zeros(n, 256), zeros(256, 256), out=zeros(256, 64).T[:n])
+
+
 def gemms():
     def run(n):
         cu_seqlens = torch.tensor([0, 1, n], dtype=torch.int32, device=DEVICE)
@@ -49,6 +71,10 @@ def gemms():
         (serving, [1, 1100], [1, 3, 9, 70, 600, 1100]),
         (partial(serving, "fp8_128x128", "fp8_1x128"), [12, 40], [12, 17, 40]),
         (training, [50, 130], [50, 100, 130]),
+        (accumulating, [1, 3000], [3, 20, 70, 130, 300, 700, 1100, 2000]),
+        (partial(quantized_input, "fp8_tensor"), [1, 1100], [20, 300, 700]),
+        (partial(quantized_input, "fp8_128x128"), [1, 1100], [20, 300, 700]),
+        (column_major_out, [40], [40]),
         (gemms, [5, 300], [5, 300]),
     ],
 )
@@ -80,6 +106,12 @@ def test_the_torch_backend_has_nothing_to_build():
     x, results = torch.ones(4, 4), []
     hybrid.precompile(lambda n: results.append(ops.linear(x[:n], x)), iter([1, 3]))
     assert [result.tolist() for result in results] == [[[4.0] * 4] * n for n in (1, 3)]
+
+
+def test_the_torch_backend_fills_out():
+    x, out = torch.ones(2, 3, 4), torch.zeros(2, 3, 3)
+    hybrid.precompile(lambda n: ops.linear(x, x[0], out=out), [1])
+    assert (out == 4).all()
 
 
 @pytest.mark.parametrize(

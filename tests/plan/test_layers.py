@@ -84,6 +84,23 @@ def test_scales_may_gain_a_block_of_rows_within_a_bucket(backend, monkeypatch):
     assert_same_bits(ops.moe(**second, activation_format="fp8_128x128"), alone)
 
 
+@pytest.mark.parametrize("format", ["fp8_tensor", "fp8_128x128"])
+def test_one_plan_serves_an_x_whose_scales_span_rows(format, native_backend, monkeypatch):
+    w = weights(format, 3, 128, 128)
+    first, second = (
+        moe_inputs(n, 3, 1, hidden=128) | {"x": weights(format, n, 128), "w1": w, "w2": w}
+        for n in (1025, 1280)
+    )
+    forget_plans(monkeypatch)
+    alone = ops.moe(**second, activation="relu")
+    forget_plans(monkeypatch)
+    with mock.patch.object(passes, "find", wraps=passes.find) as find:
+        ops.moe(**first, activation="relu")
+        planned = find.call_count
+        assert_same_bits(ops.moe(**second, activation="relu"), alone)
+    assert find.call_count == planned
+
+
 def test_a_planned_layer_still_refuses_counts_that_disagree():
     inputs = moe_inputs(72)
     ops.moe(**inputs)

@@ -57,7 +57,7 @@ class LayerInputs(NamedTuple):
     # With ``w1=(gate, up)``, the fields of w1 and b1 hold the gate half, and UP_FIELDS the other.
     w1_up: Any = None
     b1_up: Any = None
-    out: Any = None  # contiguous, but in `linear`. No operator takes one
+    out: Any = None  # contiguous, but in `linear`. An operator takes one only in `precompile`
     row_scale: Any = None
     extents: Any = None
     expert_map: Any = None

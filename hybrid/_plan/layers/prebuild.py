@@ -11,9 +11,12 @@ from math import log
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from hybrid._backends.cute import target
 from hybrid._core import device as devices
 from hybrid._core.device import NeededKernels
+from hybrid._core.formats import FORMATS
 from hybrid._core.records import record_path
 from hybrid._core.settings import compile_jobs
 from hybrid._plan.compiler import Helper, Metadata, cute_tasks, running_dry
@@ -22,11 +25,11 @@ from hybrid.config import GemmConfig
 
 from .layer import (
     PER_TOKEN,
+    WEIGHTS,
     Layer,
     LayerInputs,
     LayerOptions,
     Planner,
-    as_inputs,
     bucket,
     compute_dtype,
 )
@@ -41,24 +44,28 @@ class Kind(NamedTuple):
     """A layer's call, less its token count.
 
     Attributes:
-        tensors: the inputs' `Metadata`. Those in `per_token` are contiguous, and have no rows.
+        tensors: the inputs' `Metadata`. Those in PER_TOKEN are contiguous, and have no rows.
     """
 
     layer: Layer
     options: LayerOptions
     tensors: Any
     training: bool
-    per_token: tuple[str, ...]
+
+    def _inputs(self, tokens: int) -> LayerInputs:
+        rows = dict.fromkeys(PER_TOKEN, tokens)
+        if self.options.x_format:
+            rows["x_scales"] = FORMATS[self.options.x_format].scale_shape(tokens, 1)[0]
+        named = self.tensors._asdict().items()
+        return LayerInputs._make(t and t.tensor(rows.get(name)) for name, t in named)
 
     def run(self, found: NeededKernels, counts: Iterable[int]) -> None:
         """A dry run of each bucket that holds one of `counts`."""
         grouped = self.tensors.topk_ids is not None or self.options.grouping != "batch"
-        inputs = self.tensors._make(t and t.tensor() for t in self.tensors)
-        needs = inputs._make(bool(t and t.requires_grad) for t in self.tensors)
+        needs = LayerInputs._make(bool(t and t.requires_grad) for t in self.tensors)
         with running_dry(found):
             for tokens in dict.fromkeys(bucket(count, grouped) for count in counts):
-                resized = {n: getattr(self.tensors, n).tensor(tokens) for n in self.per_token}
-                t = inputs._replace(**resized)
+                t = self._inputs(tokens)
                 forward = self.layer.plan_forward(Planner(self.options, t, t.x), t, self.training)
                 out, *kept = forward(self.options, t)
                 if self.training:
@@ -73,17 +80,24 @@ def run_between(found: NeededKernels) -> None:
         kind.run(found, range(min(counts), max(counts)))
 
 
+def _metadata(inputs: LayerInputs) -> LayerInputs:
+    """For `Kind`. Where forward has a parameter, backward has its main_grad."""
+    found = {name: Metadata.of(t) for name, t in inputs._asdict().items() if t is not None}
+    found |= {name: found[name].rowless() for name in PER_TOKEN if name in found}
+    for name in WEIGHTS:
+        if (parameter := getattr(inputs, f"{name}_main")) is not None:
+            dtype = getattr(getattr(parameter, "main_grad", None), "dtype", torch.float32)
+            found[f"{name}_main"] = found[name]._replace(dtype=dtype, offset=0)
+    return LayerInputs(**found)
+
+
 def start(layer: Layer, options: LayerOptions, inputs: LayerInputs, training: bool) -> None:
     """Call it when a layer is planned."""
     found, tokens = devices.dry_run.get(), inputs.x.shape[0]
     large_moe = inputs.topk_ids is not None and inputs.w1.numel() >= SMALLEST_WEIGHT
     if not (found or large_moe) or inputs.x.ndim != 2:
         return
-    tensors = as_inputs(tuple(t if t is None else Metadata.of(t) for t in inputs))
-    named = tensors._asdict()
-    rowless = {n: t.rowless() for n in PER_TOKEN if (t := named[n]) and t.shape[0] == tokens}
-    options, tensors = options._replace(sorted_rows=None), tensors._replace(**rowless)
-    kind = Kind(layer, options, tensors, training, tuple(rowless))
+    kind = Kind(layer, options._replace(sorted_rows=None), _metadata(inputs), training)
     if found:
         found.layers.setdefault(kind, set()).add(tokens)
     elif kind not in _seen:

@@ -31,6 +31,7 @@ from .layer import (
 )
 
 _PER_TOKEN = frozenset(map(LayerInputs._fields.index, PER_TOKEN))
+_X_SCALES = LayerInputs._fields.index("x_scales")  # whose rows follow from x's and its format
 
 
 def run_forward(
@@ -103,7 +104,7 @@ def _entry(
             if index < 3:  # indexing takes less host time than slicing
                 shape = shape[0] - tokens, shape[-1]
             elif index in _PER_TOKEN:
-                shape = shape[0] - tokens, shape[1:]
+                shape = index == _X_SCALES or shape[0] - tokens, shape[1:]
             key += index, tensor_key(t, shape)
     return cache.entry(*key)
 

@@ -82,6 +82,41 @@ def test_a_bad_out_is_refused_and_not_written(layer, make_out, error, message):
     assert_same_bits(out.detach(), before)
 
 
+def scattered(rows):
+    """With two leading dimensions, which no view joins."""
+    return rows.unflatten(0, (-1, 3)).transpose(0, 1)
+
+
+@pytest.mark.parametrize("layer", ["linear", "mlp"])
+def test_an_out_whose_rows_no_view_joins(layer):
+    op, plain, make = LAYERS[layer]
+    inputs = {n: t for n, t in make(tokens=6, inner=HIDDEN // 2).items() if t is not None}
+    inputs["x"] = inputs["x"].view(3, 2, HIDDEN)
+    guard = Guard(out := scattered(poisoned(6, HIDDEN)))
+    assert op(**inputs, out=out) is out
+    guard.assert_intact()
+    exact = plain(**{n: t.double() for n, t in inputs.items()})
+    reference.assert_accurate(out, exact, plain(**inputs))
+
+    weight = inputs["weight" if layer == "linear" else "w1"]
+    before = weight.clone()
+    for bad, message in (
+        (scattered(weight[:6]), "out overlaps w"),
+        (normal(HIDDEN).expand_as(out), "overlap itself"),
+        (out.clone().requires_grad_(), "out is a leaf"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            op(**inputs, out=bad)
+    assert_same_bits(weight, before)
+
+
+def test_a_strided_out_that_was_freed_is_refused():
+    out = normal(HIDDEN, TOKENS).T
+    out.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="out has a storage of 0 bytes"):
+        ops.mlp(**mlp_inputs(), out=out)
+
+
 def quantized_weights(inputs, format="fp8_128x128"):
     return inputs | {n: weights(format, *t.shape) for n, t in inputs.items() if n[0] == "w"}
 

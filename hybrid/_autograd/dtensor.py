@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from hybrid._core.checks import check_shape
+from hybrid._core.checks import check_shape, check_tensor
+from hybrid._core.operands import FLOATS
 
 
 class Rule(NamedTuple):
@@ -55,6 +56,7 @@ def run_sharded(
             parts[axis] = slice(start, start + length)
         summed = axis and axis not in rule.result
         if summed and rule.addend in local and axis not in rule.axes[rule.addend]:
+            check_tensor(rule.addend, local[rule.addend], FLOATS)
             # Not on one rank alone: different graphs may order their collectives differently.
             local[rule.addend] = local[rule.addend].float() / mesh.size(dim)
 

@@ -10,8 +10,10 @@ from torch import Tensor
 from hybrid._autograd.autocast import autocast, autocast_disabled
 from hybrid._autograd.modes import first_order_only, traced
 from hybrid._core.checks import check_offsets, check_shape, check_tensor
+from hybrid._core.formats import check_blocks
 from hybrid._core.memory import check_memory
 from hybrid._core.operands import FLOATS, INDICES
+from hybrid._core.recipes import check_recipe
 from hybrid._core.settings import checking_indices, forced_backend
 from hybrid._core.subclasses import is_dtensor
 from hybrid._plan.layers.layer import LayerOptions
@@ -58,10 +60,15 @@ def grouped_mm(
         )
         return sharded_grouped_mm(run, a=a, b=b, offs=offs, bias=bias)
     if recipe is not None:
-        options = LayerOptions(
-            None, None, forced_backend(backend), None, sm_count, recipe, out_dtype
-        )
-        return _with_recipe(options, a, b, offs, bias)
+        _check(a, b, offs, bias, mixed=True)
+        _check_weight(a, b, recipe)
+        if (b if b.ndim == 3 else a).shape[0]:
+            options = LayerOptions(
+                None, None, forced_backend(backend), None, sm_count, recipe, out_dtype
+            )
+            return _with_recipe(options, a, b, offs, bias)
+        # No group, as in a rank's shard of few: there is nothing to quantize.
+        a, b = (a, b.to(a.dtype)) if b.ndim == 3 else (a.to(b.dtype), b)
     a, b, bias = autocast(a, b, bias)
     _check(a, b, offs, bias, mixed=False)
     how: dict[str, Any] = {"backend": forced_backend(backend), "sm_count": sm_count}
@@ -84,14 +91,20 @@ def _transposed(out: Tensor, bias: Tensor | None, cu_seqlens: Tensor) -> Tensor:
     out = out.T.contiguous()
     if bias is None:
         return out
-    inside = torch.arange(out.shape[1], device=out.device) < cu_seqlens[-1]
+    inside = torch.arange(out.shape[1], device=out.device) < cu_seqlens.max()
     return (out + bias.where(inside, 0)).to(out.dtype)
 
 
-def _with_recipe(options: LayerOptions, a: Tensor, b: Tensor, offs: Any, bias: Any) -> Tensor:
-    _check(a, b, offs, bias, mixed=True)
+def _check_weight(a: Tensor, b: Tensor, recipe: Any) -> None:
+    format = check_recipe(recipe).weights
     if a.ndim == b.ndim == 2:
         raise ValueError("recipe is given; expected a or b to have 3 dimensions, as a weight has")
+    name, weight = ("b", b) if b.ndim == 3 else ("a", a)
+    for size in weight.shape[1:]:
+        check_blocks(name, size, format)
+
+
+def _with_recipe(options: LayerOptions, a: Tensor, b: Tensor, offs: Any, bias: Any) -> Tensor:
     if b.ndim == 2:
         cu_seqlens = F.pad(offs, (1, 0))
         return _transposed(grouped_linear(options, b.T, a, None, cu_seqlens), bias, cu_seqlens)

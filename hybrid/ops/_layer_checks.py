@@ -97,7 +97,7 @@ def _check_up_half(options: LayerOptions, t: LayerInputs) -> None:
             "w1 is a pair; expected one tensor, unless the activation is gated and "
             "gate_interleave is None"
         )
-    check_tensor("w1[1]", t.w1_up, (t.w1.dtype,), t.x.device)
+    check_tensor("w1[1]", t.w1_up, (t.w1.dtype,), t.x.device, t.w1.ndim)
     check_shape("w1[1]", *(value_shape(w, options.w1_format, -1) for w in (t.w1_up, t.w1)))
     if t.w1_scales is not None:
         check_shape("w1[1].scales", t.w1_up_scales, t.w1_scales.shape)

@@ -14,7 +14,7 @@ from hybrid._core.problem import table_size
 from hybrid._core.settings import forced_backend
 from hybrid._core.subclasses import is_dtensor
 from hybrid._core.torch_internals import active_fake_mode
-from hybrid._plan.layers.layer import Layer, LayerInputs, LayerOptions, argument_name
+from hybrid._plan.layers.layer import Layer, LayerInputs, LayerOptions
 from hybrid._plan.layers.moe import plan_moe, plan_moe_backward
 from hybrid.activation import Activation, activation_name
 from hybrid.quantized import QuantizedTensor
@@ -80,8 +80,16 @@ def moe(
         return run_layer(_moe, options, common, fuse_wgrad_accumulation, more)
     from hybrid._autograd.expert_parallel import uncompiled  # it imports the slow compiler
 
+    return uncompiled(_run_in_group, group, options, common, fuse_wgrad_accumulation, more)
+
+
+def _run_in_group(
+    group: Any, options: LayerOptions, common: tuple[Any, ...], fuse: Any, more: Any
+) -> Tensor:
+    own = partial(_own_experts, group, fuse)
+    parameters = map(own, ("w1", "b1", "w2", "b2"), common[3:])
     op = Differentiable(_moe.layer, _moe.apply, partial(_across, group))
-    return uncompiled(run_layer, op, options, common, fuse_wgrad_accumulation, more)
+    return run_layer(op, options, (*common[:3], *parameters), fuse, more)
 
 
 def _across(group: Any, options: LayerOptions, inputs: LayerInputs) -> Tensor:
@@ -89,7 +97,6 @@ def _across(group: Any, options: LayerOptions, inputs: LayerInputs) -> Tensor:
         raise ValueError("expert_map and group are both given; expected one")
     if options.x_format:
         raise TypeError("x has type QuantizedTensor; expected a tensor, since group is given")
-    inputs = inputs._replace(**{n: _own_experts(group, n, getattr(inputs, n)) for n in _BY_EXPERT})
 
     def run(x: Tensor, ids: Tensor, weights: Tensor, sorted_rows: int | None = None) -> Tensor:
         local = inputs._replace(x=x, topk_ids=ids, topk_weights=weights, out=None)
@@ -107,14 +114,21 @@ def _across(group: Any, options: LayerOptions, inputs: LayerInputs) -> Tensor:
     return result if inputs.out is None else inputs.out.copy_(result)
 
 
-def _own_experts(group: Any, field: str, tensor: Any) -> Any:
+def _own_experts(group: Any, fuse: Any, name: str, tensor: Any) -> Any:
+    """This rank's shard of a DTensor, or of each of a pair."""
+    if isinstance(tensor, tuple | list):
+        return [_own_experts(group, fuse, f"{name}[{i}]", half) for i, half in enumerate(tensor)]
     if not is_dtensor(tensor):
         return tensor
+    if fuse is True and name.startswith("w") and tensor.requires_grad:
+        raise ValueError(
+            f"fuse_wgrad_accumulation is given and {name} is a DTensor; expected a local tensor"
+        )
     mesh, placements = tensor.device_mesh, tensor.placements
     if mesh != group or not placements[0].is_shard(0) or tensor.shape[0] % mesh.size():
         raise ValueError(
-            f"{argument_name('moe', field)} has {tensor.shape[0]} experts, as {placements} on "
-            f"{mesh}; expected an even Shard(0) on the mesh that is given as group"
+            f"{name} has {tensor.shape[0]} experts, as {placements} on {mesh}; "
+            "expected an even Shard(0) on the mesh that is given as group"
         )
     return tensor.to_local()
 

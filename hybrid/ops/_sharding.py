@@ -66,7 +66,8 @@ def sharded_layer(
     names = {field: argument_name(layer, field) for field in rule.axes}
     names["extents"] = options.grouping
     axes = {names[field]: value for field, value in rule.axes.items()}
-    tensors = {names[field]: fields[field] for field in rule.axes if fields.get(field) is not None}
+    given = [field for field in rule.axes if fields.get(field) is not None or field == "w1"]
+    tensors = {names[field]: fields[field] for field in given}
 
     def run_locally(local: dict[str, Any], parts: dict[str, slice]) -> Tensor:
         found = {field: local[name] for field, name in names.items() if name in local}
@@ -87,4 +88,5 @@ def _for_experts(local: dict[str, Any], mine: slice, experts: int) -> dict[str, 
         return {"extents": local["extents"].cummax(0).values[mine.start : mine.stop + 1]}
     ids = local.get("expert_map")
     ids = torch.arange(experts, device=local["x"].device) if ids is None else ids
+    check_tensor("expert_map", ids, INDICES)
     return {"expert_map": ids - mine.start}

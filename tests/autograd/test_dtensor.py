@@ -200,6 +200,8 @@ def a_recipe(mesh):
     op, plain = (partial(m.linear, recipe="fp8") for m in (ops, recipes))
     for dim in (0, 1):
         compare(mesh, op, plain, normal(x=(T, 256), weight=(256, 256)), {"weight": S(dim)}, 1e-2)
+    op, one_group = partial(ops.grouped_mm, recipe="fp8"), product((1, T, 5), (1, 5, 7), (1, 7))
+    compare(mesh, op, plain_product, one_group, {"b": S(0)}, 0.1)  # one rank has none
 
 
 def masked(mesh):
@@ -225,6 +227,11 @@ def a_mesh_as_the_group(mesh):
     ops.moe(**mine | experts, group=mesh).sum().backward()
     exact = cases.evaluate(cases.moe, inputs, torch.ones(T, H), ["w2"], torch.float64)["w2"]
     assert (w2.grad.full_tensor() - exact).norm() < 1e-5 * exact.norm()
+    with torch.no_grad():
+        out = ops.moe(**mine | experts, group=mesh, out=torch.empty_like(expected))
+    torch.testing.assert_close(out, expected, rtol=1e-4, atol=1e-4)
+    with pytest.raises(ValueError, match="fuse_wgrad_accumulation is given and w2 is a DTensor"):
+        ops.moe(**mine | experts, group=mesh, fuse_wgrad_accumulation=True)
     with pytest.raises(ValueError, match=r"w2 has 4 experts, .*expected an even Shard\(0\)"):
         ops.moe(**mine | {"w2": w2.redistribute(mesh, [S(1)])}, group=mesh)
     with pytest.raises(TypeError, match="x is a DTensor; expected this rank's tokens"):
@@ -245,6 +252,11 @@ def refusals(mesh):
     refused(ValueError, "w1 has 3 entries .* for 2 equal shards", three, BY_EXPERT)
     refused(TypeError, "w2 has type Tensor; expected a DTensor", mlp(), w2=mlp()["w2"])
     refused(TypeError, "w2 has type NoneType", mlp(), w2=None)
+    refused(TypeError, "w1 has type NoneType", sorted_rows(), BY_EXPERT, w1=None)
+    double = mlp() | {"b2": torch.zeros(H, dtype=torch.float64)}
+    refused(TypeError, "b2 has dtype torch.float64", double, SPLIT, gate_interleave=1)
+    with pytest.raises(TypeError, match=r"expert_map has dtype torch\.bool"):
+        ops.moe(**distributed(moe(), BY_EXPERT, mesh), expert_map=OFFS > 3)
     refused(TypeError, "is a DTensor; expected a plain", mlp(), x=mlp()["x"])
     refused(ValueError, "out is given", mlp(), out=mlp()["x"])
     refused(ValueError, "fuse_wgrad_accumulation is given", mlp(), fuse_wgrad_accumulation=True)

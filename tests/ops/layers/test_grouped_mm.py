@@ -83,6 +83,25 @@ def test_what_lies_past_the_last_group_reaches_nothing(case):
         assert_same_bits(value, clean[name], name)
 
 
+def test_the_bias_follows_offsets_that_decrease():
+    check(
+        lambda offs, **inputs: ops.grouped_mm(**inputs, offs=indices([24, 3, 61, 5])),
+        plain,
+        make("3d x 2d", N) | {"offs": indices([24, 24, 61, 61])},
+    )
+
+
+def test_a_recipe_takes_no_groups_and_names_the_weight():
+    a, b = normal(M, 64).requires_grad_(), normal(0, 64, 32, dtype=torch.float32).requires_grad_()
+    out = ops.grouped_mm(a, b, offs=indices([]), recipe="fp8")
+    out.sum().backward()
+    assert (out.shape, out.dtype, b.grad.shape) == ((M, 32), a.dtype, b.shape)
+    assert not out.any() and not a.grad.any()
+    for case, name in (("2d x 3d", "b"), ("3d x 2d", "a")):
+        with pytest.raises(ValueError, match=f"^{name} has .* a multiple of 32"):
+            ops.grouped_mm(**make(case), recipe="mxfp8")
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_fp32_result_and_an_expanded_gradient(case):
     inputs = make(case) | {"backend": "torch"}

@@ -66,9 +66,11 @@ def _differentiable(
         backward = staticmethod(gradients)
 
     torch.library.register_autograd(f"hybrid::{run.__name__}", gradients, setup_context=save)
-    return lambda *args: (Function.apply if needs_grad(*args) and not traced(*args) else call)(
-        *args
-    )
+
+    def apply(*args: Any) -> Tensor:
+        return Function.apply(*args) if needs_grad(*args) and not traced(*args) else call(*args)
+
+    return apply
 
 
 def dactivation(grad: Tensor, x: Tensor, *options: Any) -> Tensor:

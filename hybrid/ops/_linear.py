@@ -163,9 +163,11 @@ def _check_mlp(options: LayerOptions, inputs: LayerInputs) -> None:
     check_output_width(inputs, inputs.w2.shape[-2])
     if experts:
         check_tensor(options.grouping, inputs.extents, INDICES, inputs.x.device)
-        masked = options.grouping == "masked_m"
-        check_shape(options.grouping, inputs.extents, experts if masked else (experts[0] + 1,))
-        check_shape("x", inputs.x, (*experts, *inputs.x.shape[1:]) if masked else inputs.x.shape)
+        if options.grouping == "masked_m":
+            check_shape("masked_m", inputs.extents, experts)
+            check_shape("x", inputs.x, (*experts, *inputs.x.shape[1:]))
+        else:
+            check_shape("cu_seqlens_m", inputs.extents, (experts[0] + 1,))
 
 
 def _linear_results(options: LayerOptions, t: LayerInputs) -> list[Any]:

@@ -33,13 +33,9 @@ def plan_few_tokens(planner: Planner, example: LayerInputs, keep: bool) -> Forwa
     on_triton = planner.light_backend == "triton" and options.backend in (None, "triton")
     if keep or planner.tokens > _MAX_TOKENS or not on_triton or options.sm_count:
         return None
-    if example.extents is not None or example.row_scale is not None:
+    if example.extents is not None or example.row_scale is not None or options.recipe:
         return None
-    if (
-        options.out_dtype not in (None, example.x.dtype)
-        or options.batch_invariant
-        or options.recipe
-    ):
+    if options.out_dtype not in (None, example.x.dtype) or options.batch_invariant:
         return None
     from hybrid._backends.triton import gemv
 
@@ -51,10 +47,8 @@ def plan_few_tokens(planner: Planner, example: LayerInputs, keep: bool) -> Forwa
 
     names = options.w1_format, options.w2_format, options.activation_format
     w1_format, w2_format, x_format = (FORMATS[name] if name else None for name in names)
-    gating, plain = (
-        (ACTIVATIONS[options.activation], options.gate_interleave),
-        (ACTIVATIONS[None], None),
-    )
+    gating = ACTIVATIONS[options.activation], options.gate_interleave
+    plain = ACTIVATIONS[None], None
     pair = example.w1_up is not None
     up = gemv.Projection(first(example), w1_format, x_format, *gating, combines=False, pair=pair)
     down = gemv.Projection(second(example.x, example), w2_format, x_format, *plain, combines=True)

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from hybrid._core.checks import check_shape, check_tensor
 from hybrid._core.operands import FLOATS
+from hybrid._core.subclasses import compile_time_constant
 
 
 class Rule(NamedTuple):
@@ -102,6 +103,7 @@ def _in_halves(rule: Rule, axis: str) -> bool:
     return axis == "I" and rule.gate_interleave is None
 
 
+@compile_time_constant  # Dynamo cannot read split_factor
 def _pieces(shard: Any) -> int:
     """A strided shard takes its part of each of several pieces."""
     return 1 if type(shard) is Shard else shard.split_factor

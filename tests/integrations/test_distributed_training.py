@@ -101,9 +101,11 @@ def transformers_plan(mesh, folder):
     from transformers.distributed import DistributedConfig
 
     reference = qwen("eager")
+    # In later versions, experts are sharded only by a plan of their own.
+    own_plan = {"ep_size": 2} if hasattr(DistributedConfig, "efsdp_size") else {}
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
-        distributed_config=DistributedConfig(tp_size=2),
+        distributed_config=DistributedConfig(tp_size=2, **own_plan),
         device_mesh=mesh,
         experts_implementation="hybrid",
     )

@@ -51,10 +51,10 @@ def run_layer(
     x = common[0]
     if type(x) is not Tensor and is_dtensor(x):
         return _on_shards(op, options, common, fuse, more)
-    if getattr(x, "ndim", 2) != 2 and options.grouping == "batch":
-        return _over_rows(op, options, common, fuse, more)
     if is_batch_invariant():
         options = options._replace(batch_invariant=True)
+    if getattr(x, "ndim", 2) != 2 and options.grouping == "batch":
+        return _over_rows(op, options, common, fuse, more)
     if more is None and fuse is False:
         keep = plain_eager(common)
         if keep is not None and x is not None and not x.is_meta:
@@ -105,8 +105,6 @@ def _over_rows(
         more = more | {"row_scale": more["row_scale"].flatten()}
     common = _flat(x), weights, ids, *parameters
     if more and more.get("out") is not None:
-        if is_batch_invariant():
-            options = options._replace(batch_invariant=True)
         return _run(op, options, _fields(op, common, more), fuse, flattened=True)
     result = run_layer(op, options, common, fuse, more)
     return result.view(*x.shape[:-1], result.shape[1])

@@ -1,5 +1,7 @@
 """Experts that bypass transformers' registry. Each has a plan and a run, as in `_experts.py`."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,12 +31,17 @@ def _plan_llama4(moe: Any) -> Plan | str:
 
 
 def _run_llama4(moe: Any, plan: Plan, x: Tensor) -> tuple[Tensor, Tensor]:
+    return llama4_forward(moe, partial(ops.moe, **plan), x)
+
+
+def llama4_forward(moe: Any, experts: Callable[..., Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
+    """The block's output and router logits, given ``experts(x, ids, weights)``."""
     x = x.reshape(-1, moe.hidden_dim)
     scores, logits = moe.router(x)
     scores, ids = scores.topk(moe.top_k)
     # A score scales its expert's input, so each choice becomes a token with one choice.
     scores, ids = scores[..., None], ids[..., None]
-    routed = ops.moe(x[:, None] * scores, ids, torch.ones_like(scores), **plan)
+    routed = experts(x[:, None] * scores, ids, torch.ones_like(scores))
     return moe.shared_expert(x) + (routed[:, 0] if moe.top_k == 1 else routed.sum(1)), logits
 
 

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from hybrid import ops
 from hybrid.quantized import QuantizedTensor, assemble
 
+from .._other_experts import llama4_forward
+
 _BUFFERS = ("data", "scales", "global_scale", "zero_points", "column_order")
 
 
@@ -114,14 +116,9 @@ class QuantizedLlama4Moe(nn.Module):
 
     def __init__(self, block: Any) -> None:
         super().__init__()
-        self.top_k = block.top_k
+        self.top_k, self.hidden_dim = block.top_k, block.hidden_dim
         self.experts, self.router = block.experts, block.router
         self.shared_expert = block.shared_expert
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-        x = hidden_states.flatten(0, -2)
-        scores, logits = self.router(x)
-        # A score scales its expert's input, so each choice becomes a token with one choice.
-        scores, ids = (chosen[..., None] for chosen in scores.topk(self.top_k))
-        routed = self.experts(x[:, None] * scores, ids, torch.ones_like(scores))
-        return self.shared_expert(x) + routed.sum(1), logits
+        return llama4_forward(self, self.experts, hidden_states)

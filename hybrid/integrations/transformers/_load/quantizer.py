@@ -125,10 +125,8 @@ class Quantizer(HfQuantizer):
     @torch.no_grad()
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         arguments = self.quantization_config
-        for (
-            key,
-            tensor,
-        ) in model.state_dict().items():  # transformers 5.17 does not, with a quantizer
+        # With a quantizer, transformers 5.17 checks no shapes.
+        for key, tensor in model.state_dict().items():
             check_shape(key, tensor, self.shapes.get(key, tensor.shape))
         if not self.fills:
             self.remove_quantization_config(model)

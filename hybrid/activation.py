@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._core.pickles import allow_loading
 from ._core.subclasses import compile_time_constant
 from ._core.tracing import trace
 
@@ -57,4 +58,4 @@ def activation_name(activation: Any) -> Any:
     return activation._name if isinstance(activation, Activation) else activation
 
 
-torch.serialization.add_safe_globals([Activation])
+allow_loading(Activation)

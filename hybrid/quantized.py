@@ -13,6 +13,7 @@ from ._core import quantized_parts as parts
 from ._core.checks import check_tensor
 from ._core.formats import DEFAULT_ZERO_POINT, FORMATS, FP32, check_format, format_of
 from ._core.operands import FLOATS, INDICES
+from ._core.pickles import allow_loading
 from ._core.quantized_parts import viewed_as
 from ._core.torch_internals import GetAttrKey, register_pytree_node
 from ._plan.dispatch import light_backend
@@ -386,4 +387,4 @@ def _unflatten(leaves: Iterable[Any], context: Any) -> QuantizedTensor:
 
 
 register_pytree_node(QuantizedTensor, _flatten, _unflatten, flatten_with_keys_fn=_flatten_with_keys)
-torch.serialization.add_safe_globals([QuantizedTensor])  # for plain torch.load
+allow_loading(QuantizedTensor)

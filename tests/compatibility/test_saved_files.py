@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from hybrid import GemmConfig, QuantizedTensor, ops
+from hybrid import Activation, GemmConfig, QuantizedTensor, ops
 from tests.ops.quantize.reference import raw
 
 FOLDER = Path(__file__).with_name("released")
@@ -55,6 +55,16 @@ def test_saved_objects_load_with_weights_only_once_allowed(device):
         )
     assert_as_released(tensors["nvfp4 batch"], "nvfp4 batch", device)
     assert all(config == GemmConfig(**fields) for config, fields in configs)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: QuantizedTensor(**PARTS["nvfp4"]), lambda: Activation(torch.tanh)]
+)
+def test_plain_load_still_works_after_a_program_allowed_the_class_for_a_while(make):
+    value = make()
+    with torch.serialization.safe_globals([type(value)]):
+        pass
+    assert repr(torch.load(saved(value))) == repr(value)
 
 
 def test_the_state_dict_layout_is_fixed():

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from hybrid import ops
+from hybrid import GemmConfig, ops
 
 H, I = 4096, 1536  # noqa: E741
 x = partial(torch.empty, dtype=torch.bfloat16)
@@ -43,6 +43,11 @@ def _quantized(format, *shape):
 
 QUANTIZED = {
     "rows": lambda m, g: ops.gemm(_quantized("fp8_row", m, H), _quantized("fp8_row", H, H).T),
+    "swapped_blocks": lambda m, g: ops.gemm(
+        _quantized("fp8_1x128", 100, H),
+        _quantized("fp8_128x128", 8 * H, H).T,
+        config=GemmConfig(swap_ab=True),
+    ),
     "grouped_blocks": lambda m, g: ops.gemm(
         _quantized("fp8_1x128", m, I),
         _quantized("fp8_128x128", g, H, I).mT,

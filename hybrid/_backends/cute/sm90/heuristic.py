@@ -87,6 +87,10 @@ PLAIN_FP8_DEFAULTS = _configs(
         (64, 32, 128, True): [_ALONE],
     }
 )
+SWAPPED_FP8_DEFAULTS = _configs(
+    {(128, n, 128, False): [_ALONE] for n in (176, 144, 112, 80, 48)}
+    | {(64, n, 128, True): [_ALONE] for n in (112, 48, 32, 16)}
+)
 FP4_DEFAULTS = _configs(
     {
         (256, 128, 64, False): [_ALONE],
@@ -110,7 +114,8 @@ def _defaults(needed: Variant, wanted: GemmConfig, pinned: bool) -> list[GemmCon
         return tiles + DENSE_MIXED_INPUT_DEFAULTS if needed.grouping == "batch" else tiles
     plain = needed.grouping == "batch" and needed.epilogue == "linear"
     if promotes(needed):
-        return FP8_DEFAULTS + PLAIN_FP8_DEFAULTS if plain else FP8_DEFAULTS
+        finer = SWAPPED_FP8_DEFAULTS if wanted.swap_ab else PLAIN_FP8_DEFAULTS
+        return FP8_DEFAULTS + finer if plain else FP8_DEFAULTS
     if needed.long_sum:  # a caller's choice of tile holds, whatever it leaves room for
         return LONG_SUM_DEFAULTS + DEFAULTS if pinned else LONG_SUM_DEFAULTS
     if not plain:
@@ -192,7 +197,8 @@ def ranked(problem: Problem, wanted: GemmConfig) -> Iterator[GemmConfig]:
     """The configs that agree with `wanted`, least modelled time first, each completed on demand."""
     ways = [wanted]
     free = replace(wanted, persistent=None, dynamic=None) == GemmConfig()
-    if free and not (swap.unsupported_reason(problem) or problem.long_sum):
+    # FP8 swaps only on request: its rates are fitted to no swapped product.
+    if free and not (problem.b_format or problem.long_sum or swap.unsupported_reason(problem)):
         ways.append(replace(wanted, swap_ab=True))
     timed = []
     for way in ways:

@@ -51,7 +51,7 @@ def _rule(layer: str, options: LayerOptions, x: Tensor, paired: bool) -> Rule:
     elif options.grouping == "cu_seqlens_m":
         rows, extents, divisible, even = "0", "c", "ein", "e"
     elif options.grouping == "masked_m":
-        rows, divisible = "e0", "ein"
+        rows, divisible, even = "e0", "ein", "e"
     axes = {"w1": e + wide + "k", "w1_up": e + "ik", "w2": e + n + "i", "x": rows + "k"}
     axes |= {"b1": e + wide, "b1_up": e + "i", "b2": e + n, "row_scale": rows, "extents": extents}
     axes |= {"topk_ids": rows + "j", "topk_weights": rows + "j", "expert_map": "g"}
@@ -71,7 +71,7 @@ def sharded_layer(
 
     def run_locally(local: dict[str, Any], parts: dict[str, slice]) -> Tensor:
         found = {field: local[name] for field, name in names.items() if name in local}
-        if parts:
+        if parts and options.grouping != "masked_m":  # whose rows are divided with the experts
             found |= _for_experts(found, parts["e"], fields["w1"].shape[0])
         return run(found)
 

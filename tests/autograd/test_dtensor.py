@@ -250,6 +250,8 @@ def refusals(mesh):
     refused(ValueError, r"w2 has shape \(16, 7\); expected \(16, 8\)", mlp(16, 7))
     three = mlp(e=(3,), rows=(T,)) | {"cu_seqlens_m": OFFS}
     refused(ValueError, "w1 has 3 entries .* for 2 equal shards", three, BY_EXPERT)
+    one = mlp(e=(1,), rows=(1, 5)) | {"masked_m": torch.tensor([5])}
+    refused(ValueError, "w1 has 1 entries .* for 2 equal shards", one, BY_EXPERT)
     refused(TypeError, "w2 has type Tensor; expected a DTensor", mlp(), w2=mlp()["w2"])
     refused(TypeError, "w2 has type NoneType", mlp(), w2=None)
     refused(TypeError, "w1 has type NoneType", sorted_rows(), BY_EXPERT, w1=None)

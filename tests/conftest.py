@@ -18,6 +18,7 @@ if not HAS_GPU:
     import tests.startup.sitecustomize  # noqa: F401
 
 BACKENDS = ["cute_sm90", "triton"] if HOPPER else ["triton"] if HAS_GPU else ["torch", "triton"]
+on_hopper = pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")
 HANG_SECONDS = 40
 MARKERS = {
     "gpu": "needs a GPU, and is skipped with none",

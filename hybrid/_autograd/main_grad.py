@@ -70,7 +70,8 @@ def remember(inputs: LayerInputs) -> None:
 
     It does so under a checkpoint, and for a view that is one of its inputs.
     """
-    for given in (inputs.w1_main, inputs.w1_up_main, inputs.w2_main):
+    for field in FIELDS.values():
+        given = getattr(inputs, field)
         if given is not None and _has_main_grad(parameter := _owner(given)):
             _parameters[parameter.device, parameter.data_ptr()] = parameter
 

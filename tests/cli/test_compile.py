@@ -16,7 +16,7 @@ from hybrid._cli.dry_run import kernels
 from hybrid._core.architectures import ARCHITECTURES
 from hybrid.cute_kernels.formats.block_scaled import BlockScaled
 from hybrid.triton_kernels.launch import Launcher
-from tests.conftest import HOPPER
+from tests.conftest import on_hopper
 from tests.spies import forget_plans, pretend_to_be_on
 
 cache = pytest.importorskip("hybrid.cute_kernels.cache")
@@ -126,7 +126,7 @@ def test_bad_sizes_are_refused(size, message, monkeypatch):
         main()
 
 
-@pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")
+@on_hopper
 @pytest.mark.timeout(240)
 def test_a_cache_filled_with_no_gpu_is_all_that_training_needs(tmp_path, no_compiler, device):
     sms = torch.cuda.get_device_properties(device).multi_processor_count

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hybrid._core.formats import DEFAULT_ZERO_POINT
 from hybrid._core.layouts import is_aligned
 
 from .layer import UP_FIELDS, Forward, LayerInputs, LayerOptions, PlanForward, Planner
@@ -17,7 +18,7 @@ def _layout(t: Tensor | None) -> Any:
 
 def _alike(field: str, gate: Any, up: Any) -> list[Tensor]:
     given = up if gate is None else gate
-    default = 8 if given.dtype is torch.uint8 else 1  # a zero point, or a global scale
+    default = DEFAULT_ZERO_POINT if given.dtype is torch.uint8 else 1  # or else a global scale
     halves = [torch.full_like(given, default) if half is None else half for half in (gate, up)]
     if field == "w1_global" and given.is_floating_point():  # one in all, or one for each expert
         halves = torch.broadcast_tensors(*(half.flatten() for half in halves))

@@ -9,7 +9,7 @@ from hybrid import GemmConfig, explain, ops, use_backend
 from hybrid._backends.cute.sm90 import heuristic
 from hybrid._plan.passes import padding
 from tests import helpers
-from tests.conftest import HOPPER
+from tests.conftest import on_hopper
 from tests.helpers import GPU, check, operands, poisoned
 from tests.ops.calls import DENSE, FAMILIES, cases
 from tests.ops.layers import test_few_tokens as few_tokens
@@ -21,7 +21,6 @@ from .test_configs import each
 from .test_differential import random_call, random_quantized_call, random_schedule, size
 
 CALLS, RAN = 12, "cute_sm90"
-on_hopper = pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")
 pytestmark = pytest.mark.timeout(120, method="thread")
 
 

@@ -6,11 +6,11 @@ import torch
 import hybrid
 from hybrid import GemmConfig, ops
 from tests import reference
-from tests.conftest import HOPPER
+from tests.conftest import on_hopper
 from tests.helpers import factors, operands, poisoned, randn
 from tests.ops.quantized_gemm import cases as fp8
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")]
+pytestmark = [pytest.mark.gpu, on_hopper]
 M, K = 200, 256
 
 

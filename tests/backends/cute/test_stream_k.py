@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from hybrid import GemmConfig, explain, ops
-from tests.conftest import HOPPER
+from tests.conftest import on_hopper
 from tests.helpers import assert_same_bits, check, indices, operands, randn
 from tests.ops.calls import ACT, DACT, DENSE, FAMILIES, GATHER_ACT, WGRAD, cases
 from tests.ops.quantized_gemm import cases as quantized
 
-pytestmark = pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")
+pytestmark = on_hopper
 RAN = "cute_sm90"
 SPLIT = GemmConfig(split_k=3)
 

@@ -7,13 +7,13 @@ import torch
 
 from hybrid import GemmConfig, explain, ops
 from hybrid._backends.cute.sm90.heuristic import PLAIN_DEFAULTS, SWAPPED_DEFAULTS
-from tests.conftest import HOPPER
+from tests.conftest import on_hopper
 from tests.helpers import check, factors, operands, poisoned, randn
 from tests.reference import assert_accurate
 
 from .test_configs import each
 
-pytestmark = pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")
+pytestmark = on_hopper
 RAN = "cute_sm90"
 SWAPPED = GemmConfig(swap_ab=True)
 

@@ -9,7 +9,7 @@ from hybrid import GemmConfig, ops
 from hybrid._backends import torch as plain_torch
 from hybrid._backends.cute.sm90 import swap
 from hybrid._backends.cute.sm90.heuristic import SWAPPED_FP8_DEFAULTS
-from tests.conftest import HOPPER
+from tests.conftest import on_hopper
 from tests.helpers import factors, poisoned, randn
 from tests.ops.quantized_gemm.cases import check, quantized, weights
 from tests.spies import forget_plans
@@ -17,7 +17,6 @@ from tests.spies import forget_plans
 from .test_configs import FEW_SMS, each
 from .test_fp8 import BLOCKS, ROWS, K, pairs
 
-on_hopper = pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")
 each_pair = pairs(BLOCKS, ROWS, ("fp8_tensor", "fp8_row"), ("fp8_tensor", "fp8_128x128"))
 
 

@@ -7,7 +7,7 @@ import hybrid
 from hybrid import ops
 from hybrid._core.formats import NAMES
 from tests import reference
-from tests.conftest import HOPPER
+from tests.conftest import on_hopper
 from tests.helpers import DEVICE, cumulative, factors, indices, operands, randn
 
 from .cases import OUT, check, values, weights
@@ -71,7 +71,7 @@ def test_masked_rows_dequantize_to_zero(backend, format):
     assert signals.tolist() == [4, 4, 4] and not values(got)[2, 5:].any()
 
 
-@pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")
+@on_hopper
 @pytest.mark.parametrize("grouping", ["cu_seqlens_m", "masked_m"])
 def test_few_rows_are_quantized_by_a_pass_after_a_narrow_tile(grouping):
     a, w = randn(2, 8, 4096), weights("fp8_128x128", 2, 256, 4096).mT

@@ -5,13 +5,15 @@ ptxas is told the truth, and assembles that PTX for Hopper.
 """
 
 import os
-import tempfile
 
 import torch
 
+from hybrid.cute_kernels.footprint import folder
+
 TARGETS = ("sm_80", "sm_86", "sm_89")
 TARGET = os.environ["EMULATED_GPU"]
-assembled = []  # the PTX of each kernel that this process has built
+# In its usual cache, Triton would file these cubins under the older GPU's name.
+CACHE = folder() / "emulator" / "triton"
 
 
 class _Properties:
@@ -38,7 +40,6 @@ def _pretend():
 
     def for_hopper(self, ptx, metadata, options, capability):
         assert f".target {TARGET}" in ptx
-        assembled.append(ptx)
         return assemble(self, ptx, metadata, options, 90)
 
     torch.cuda.get_device_properties = lambda device=None: _Properties(properties(device), gpu)
@@ -48,14 +49,14 @@ def _pretend():
 
 if TARGET not in TARGETS or torch.cuda.get_device_capability() != (9, 0):
     raise RuntimeError(f"this needs a Hopper GPU, and EMULATED_GPU among {TARGETS}")
-# Triton would file these cubins under the older GPU's name. The tests' conftest comes after this.
-_cache = tempfile.TemporaryDirectory()
-os.environ["TRITON_CACHE_DIR"] = _cache.name
+os.environ["TRITON_CACHE_DIR"] = str(CACHE)
 _pretend()
 
 
 def pytest_terminal_summary(terminalreporter):
-    counts = [sum(name in ptx for ptx in assembled) for name in (".entry", "mma.sync", "e4m3")]
+    cached = (file.read_text() for file in CACHE.glob("*/*.ptx"))
+    kernels = [ptx for ptx in cached if f".target {TARGET}" in ptx]
+    counts = [sum(name in ptx for ptx in kernels) for name in (".entry", "mma.sync", "e4m3")]
     terminalreporter.write_line(
-        "{}: {} kernels built, {} with mma.sync, {} with FP8 instructions".format(TARGET, *counts)
+        "{}: {} kernels, {} with mma.sync, {} with FP8 instructions".format(TARGET, *counts)
     )

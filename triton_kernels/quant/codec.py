@@ -155,9 +155,11 @@ def encode_fp8_words(four: tl.tuple, ELEMENT: tl.constexpr) -> tl.tensor:
             _convert_four(ELEMENT), "=r,r,r,r,r", four, tl.uint32, is_pure=True, pack=1
         )
     else:
-        words = tl.zeros(four[0].shape, tl.uint32)
-        for i in tl.static_range(4):
-            words |= encode_fp8(four[i], ELEMENT).to(tl.uint32) << 8 * i
+        # One encoder for all four: Triton's compile time is quadratic in a kernel's operations.
+        joined = tl.join(tl.join(four[0], four[2]), tl.join(four[1], four[3]))
+        even, odd = tl.split(encode_fp8(joined, ELEMENT).to(tl.uint32))
+        low, high = tl.split(even | odd << 8)
+        words = low | high << 16
     return words
 
 

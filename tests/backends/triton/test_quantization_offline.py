@@ -23,9 +23,17 @@ def swizzle():
     ops.unswizzle_scales(swizzled, 300, 64, cu_seqlens_m=offsets)
 
 
+def train():
+    x, w1, w2 = (
+        torch.empty(rows, 256, dtype=torch.bfloat16, requires_grad=True) for rows in (200, 512, 256)
+    )
+    ops.mlp(x, w1, w2, recipe="fp8").sum().backward()
+
+
 CASES = {format: functools.partial(round_trip, format, 256, 8192) for format in FORMATS}
 CASES["resized"] = functools.partial(round_trip, "nvfp4", 3, 1, 48)
 CASES["swizzle"] = swizzle
+RECIPES = {"fp8": train}
 
 
 def test_hopper_has_wide_accesses_no_spills_and_one_kernel_for_all_sizes():
@@ -45,3 +53,10 @@ def test_each_way_of_converting_compiles(target):
     reports = compiled(target, f"{__name__}:CASES", "nvfp4")
     assert [kernel["spilled"] for kernel in reports["nvfp4"]] == [0, 0, 0]
     assert all(kernel["shared"] <= DEVICES[target].shared_memory for kernel in reports["nvfp4"])
+
+
+@pytest.mark.parametrize("target", ["sm_86", "gfx942"])
+def test_a_recipe_compiles_without_fp8_instructions(target):
+    kernels = compiled(target, f"{__name__}:RECIPES", "fp8")["fp8"]
+    assert {"transposing_kernel", "dactivation_kernel"} <= {kernel["name"] for kernel in kernels}
+    assert all(kernel["shared"] <= DEVICES[target].shared_memory for kernel in kernels)

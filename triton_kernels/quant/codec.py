@@ -87,6 +87,27 @@ def spread_codes(raw: tl.tensor) -> tl.tensor:
     return tl.interleave(even, odd)
 
 
+_SPREAD_E4M3 = tl.constexpr(
+    "{ .reg .b32 a, b; prmt.b32 a, $2, 0, 0x9180; prmt.b32 b, $2, 0, 0xB3A2;"  # sign-extends bytes
+    " shl.b32 a, a, 7; shl.b32 b, b, 7; and.b32 $0, a, 0xBF80BF80; and.b32 $1, b, 0xBF80BF80; }"
+)
+
+
+@triton.jit
+def _decode_e4m3(raw: tl.tensor) -> tl.tensor:
+    """`decode` for a GPU with no FP8 instructions."""
+    # With its bits in fp16's fields, an element reads as its value times 2^-8, subnormals too.
+    if not INTERPRETED and cuda_capability_geq(8):
+        small = tl.inline_asm_elementwise(
+            _SPREAD_E4M3, "=r,=r,r", [raw], tl.float16, is_pure=True, pack=4
+        )
+    else:
+        bits = raw.to(tl.uint16)
+        small = _half((bits & 0x7F) << 7 | (bits & 0x80) << 8)
+    # NaN reads as 1.875 and the largest number as 1.75, so only NaN overflows, and Inf * 0 is NaN.
+    return small * 2.0**8 + small * 36864.0 * 0.0
+
+
 @triton.jit
 def decode(raw: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     """Elements as fp16, which holds them all exactly. Four-bit ones double the last dimension."""
@@ -99,9 +120,7 @@ def decode(raw: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     elif not INTERPRETED and cuda_capability_geq(8, 9):
         values = raw.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
-        bits = raw.to(tl.uint16)
-        size = bits & 0x7F
-        values = _half(tl.where(size == _FP8_NAN, 0x7FFF, size << 7 | (bits & 0x80) << 8)) * 2.0**8
+        values = _decode_e4m3(raw)
     return values
 
 

@@ -120,11 +120,12 @@ def _quantized_resources(
     if mma == "fp32" or device.kind == "hip":
         rows = tile.m + tile.n
     converted = rows * tile.k * (4 if mma == "fp32" else 2)
+    # If both operands pass through registers, so does one stage.
+    in_registers = bool(rows) or not _has_asynchronous_mma(device)
 
     def stages_within(budget: int) -> int:
         buffers = max(int((budget - converted) // stage), 0)
-        # If both operands pass through registers, so does one stage.
-        return buffers and min(buffers + bool(rows), 2 if device.kind == "hip" else 4)
+        return buffers and min(buffers + in_registers, 2 if device.kind == "hip" else 4)
 
     if tile.m * tile.n <= 64 * 128 and stages_within(budget // 2) >= 3:
         return Resources(4, stages_within(budget // 2), 2)

@@ -37,6 +37,7 @@ CASES = {
         bias=x(32, 5760), cu_seqlens_m=ints(33), a_idx=ints(128),
     ),
     "fp8": lambda: ops.gemm(q("fp8_1x128", N, N), q("fp8_128x128", N, N).T),
+    "fp8_weights": lambda: ops.gemm(x(N, N), q("fp8_128x128", N, N).T),
     "mxfp8": lambda: ops.gemm(q("mxfp8", N, N), q("mxfp8", N, N).T),
     "nvfp4": lambda: ops.gemm(q("nvfp4", N, N), q("nvfp4", N, N).T),
     "groups_of_k": lambda: ops.gemm(
@@ -44,8 +45,8 @@ CASES = {
     ),
 }  # fmt: skip
 TARGETS = {
-    "sm_80": ("int4", "few_rows", "fp8", "groups_of_k"),
-    "sm_89": ("fp8", "mxfp8", "few_rows", "gpt_oss"),
+    "sm_80": ("int4", "few_rows", "fp8", "fp8_weights", "groups_of_k"),
+    "sm_89": ("fp8", "fp8_weights", "mxfp8", "few_rows", "gpt_oss"),
     "sm_90": ("int4_more_rows", "few_rows", "more_rows", "gpt_oss", "fp8"),
     "sm_100": ("mxfp8", "nvfp4"),
     "sm_120": ("mxfp8", "nvfp4", "int4"),
@@ -72,6 +73,12 @@ def test_fp4_weights_stream_into_wgmma_on_hopper(name):
     if name == "more_rows" and kernel["spilled"] and Version(triton.__version__) >= Version("3.9"):
         pytest.xfail("a limit that docs/getting-started.md states")
     assert not kernel["spilled"]
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89"])
+def test_fp8_weights_are_pipelined_without_spills_before_hopper(target):
+    kernel = gemm(target, "fp8_weights")
+    assert uses(kernel, "cp.async.cg") and not kernel["spilled"]
 
 
 @pytest.mark.parametrize("target", ["sm_89", "sm_90"])

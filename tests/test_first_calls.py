@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -30,6 +31,7 @@ def check(name):
     assert torch.equal(call(x).double(), expected(x.double()))
 
 
+@pytest.mark.timeout(300)
 def test_each_op_can_come_first():
     command = [sys.executable, "-m", __name__]
     failed = subprocess.check_output(command, text=True, cwd=Path(__file__).parents[1])

@@ -1,4 +1,4 @@
-"""Patches three faults of Triton's interpreter, when a process imports it.
+"""Patches Triton's interpreter, when a process imports it.
 
 `tests/conftest.py` puts this folder on PYTHONPATH, so Python runs this file at the start of every
 process that a test starts. It imports nothing of Triton's itself.
@@ -17,6 +17,25 @@ def patch_loop_bounds(interpreter):
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = patch_tensor
+
+
+def patch_device_calls(interpreter):
+    """Each call of a device function sets up `tl` anew, which takes up to half of a launch."""
+    set_up, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    scopes = {}  # of this launch, by module
+
+    def set_up_once(function):
+        module = id(function.__globals__)
+        if module not in scopes:
+            scopes[module] = set_up(function)
+        return scopes[module]
+
+    def launch_afresh(self, *args, **kwargs):
+        scopes.clear()
+        return launch(self, *args, **kwargs)
+
+    interpreter._patch_lang = set_up_once
+    interpreter.GridExecutor.__call__ = launch_afresh
 
 
 def patch_comparisons(interpreter):
@@ -52,6 +71,7 @@ class PatchingLoader(SourceFileLoader):
         super().exec_module(module)
         if module.triton.__version__.startswith("3.6."):
             patch_loop_bounds(module)
+            patch_device_calls(module)
         patch_comparisons(module)
         patch_bf16_dot(module)
 

@@ -33,6 +33,7 @@ from .modes import first_order_only, needs_grad, plain_eager, traced
 
 _CALL_SCHEMA = f"{options_schema(LayerOptions)}, {tensors_schema(LayerInputs._fields)}"
 _INPUTS = len(LayerInputs._fields)
+_NOT_SAVED = dict.fromkeys(["extents", *main_grad.FIELDS.values()])
 
 
 class Differentiable(NamedTuple):
@@ -137,7 +138,7 @@ def _save(ctx: Any, options: LayerOptions, tensors: tuple[Any, ...], kept: Seque
         if inputs.w1_up is not None and inputs.w1_up.requires_grad:
             saved = x, *saved[1:]
         ctx.call = options, len(tensors), x.dtype, main_grad.held(inputs)
-        saved += inputs._replace(extents=None, **dict.fromkeys(main_grad.FIELDS.values()))[COMMON:]
+        saved += inputs._replace(**_NOT_SAVED)[COMMON : len(tensors)]
     ctx.save_for_backward(*saved, *kept)
 
 

@@ -44,11 +44,13 @@ def run_layer(
     """Runs a layer on its user's arguments.
 
     Args:
-        common: the first COMMON of the `LayerInputs`.
+        common: the first COMMON of the `LayerInputs`, where w1 and b1 may be pairs.
         more: any others, by name. With None, a plain eager call takes the shortest way.
         fuse: `fuse_wgrad_accumulation`.
     """
     x = common[0]
+    if isinstance(common[3], (tuple, list)) and op.layer.name != "linear":
+        common = _with_halves(*common)
     if type(x) is not Tensor and is_dtensor(x):
         return _on_shards(op, options, common, fuse, more)
     if is_batch_invariant():
@@ -61,15 +63,12 @@ def run_layer(
             if keep:
                 return op.apply(options, *common)
             return run_forward(op.layer, options, common, False)[0]
-    return _run(op, options, _fields(op, common, more), fuse)
+    return _run(op, options, _fields(common, more), fuse)
 
 
-def _fields(op: Differentiable, common: tuple[Any, ...], more: Any) -> dict[str, Any]:
+def _fields(common: tuple[Any, ...], more: Any) -> dict[str, Any]:
     """The arguments by their names in `LayerInputs`."""
-    fields = dict(zip(LayerInputs._fields, common, strict=False), **more or {})
-    if op.layer.name != "linear" and isinstance(fields["w1"], (tuple, list)):
-        fields.update(_halves(fields["w1"], fields["b1"]))
-    return fields
+    return dict(zip(LayerInputs._fields, common, strict=False), **more or {})
 
 
 def _on_shards(
@@ -77,7 +76,7 @@ def _on_shards(
 ) -> Tensor:
     from ._sharding import sharded_layer  # it imports the slow torch.distributed.tensor
 
-    fields = _fields(op, common, more)
+    fields = _fields(common, more)
     if fuse is not False or fields.get("out") is not None:
         name = "out" if fuse is False else "fuse_wgrad_accumulation"
         raise ValueError(f"{name} is given and x is a DTensor; expected local tensors with it")
@@ -105,7 +104,7 @@ def _over_rows(
         more = more | {"row_scale": more["row_scale"].flatten()}
     common = _flat(x), weights, ids, *parameters
     if more and more.get("out") is not None:
-        return _run(op, options, _fields(op, common, more), fuse, flattened=True)
+        return _run(op, options, _fields(common, more), fuse, flattened=True)
     result = run_layer(op, options, common, fuse, more)
     return result.view(*x.shape[:-1], result.shape[1])
 
@@ -172,8 +171,10 @@ def _run(
     return refuse_backward(f"ops.{layer} with {what}", result, *inputs, *sources)
 
 
-def _halves(w1: Any, b1: Any) -> dict[str, Any]:
-    """The fields of ``w1=(gate, up)`` and of its biases."""
+def _with_halves(
+    x: Any, weights: Any, ids: Any, w1: Any, b1: Any, w2: Any, b2: Any
+) -> tuple[Any, ...]:
+    """The first `LayerInputs` of a call with ``w1=(gate, up)``: COMMON, and the up halves."""
     b1 = (None, None) if b1 is None else b1
     if not isinstance(b1, tuple | list):
         raise TypeError(f"b1 has type {type(b1).__name__}; expected a pair, since w1 is one")
@@ -183,9 +184,10 @@ def _halves(w1: Any, b1: Any) -> dict[str, Any]:
     gate, up = [half.format if isinstance(half, QuantizedTensor) else None for half in w1]
     if up != gate:
         raise ValueError(f"w1[1] has format {up!r}; expected {gate!r}, like w1[0]")
-    if up is None and not isinstance(w1[1], Tensor):
-        check_tensor("w1[1]", w1[1], FLOATS)
-    return {"w1": w1[0], "w1_up": w1[1], "b1": b1[0], "b1_up": b1[1]}
+    for index, half in enumerate(w1):
+        if up is None and not isinstance(half, Tensor):
+            check_tensor(f"w1[{index}]", half, FLOATS)
+    return x, weights, ids, w1[0], b1[0], w2, b2, w1[1], b1[1]
 
 
 def _inference_only(options: LayerOptions, out: Any, sources: list[Any]) -> str | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -43,7 +44,7 @@ Parts = tuple[Any, Any, Any]
 class LayerInputs(NamedTuple):
     """A layer's tensors. `linear` has only w1.
 
-    A call that has only the first COMMON may pass just those, so the others cost it no host time.
+    A call that has only the first few, at least COMMON, may pass just those and save host time.
     """
 
     x: Any = None
@@ -87,7 +88,7 @@ class LayerInputs(NamedTuple):
     @property
     def up_half(self) -> "LayerInputs":
         """With the up half in the gate's place."""
-        return self._replace(**{gate: getattr(self, up) for gate, up in UP_FIELDS.items()})
+        return tuple.__new__(LayerInputs, _up_half(self))
 
     @property
     def preact_width(self) -> int:
@@ -99,6 +100,7 @@ WEIGHTS = ("w1", "w1_up", "w2")
 UP_FIELDS = {field.replace("_up", ""): field for field in LayerInputs._fields if "_up" in field}
 PER_TOKEN = ("x", "topk_weights", "topk_ids", "out", "row_scale", "x_scales")  # have a row for each
 _ABSENT = tuple(LayerInputs())
+_up_half = attrgetter(*(UP_FIELDS.get(field, field) for field in LayerInputs._fields))
 # Returns the output, and then what backward needs beyond the inputs, the preactivation first.
 Forward = Callable[[LayerOptions, LayerInputs], tuple[Tensor, ...]]
 # Takes the output's gradient, the inputs and what forward kept, and returns the gradients that are

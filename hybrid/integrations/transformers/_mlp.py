@@ -16,6 +16,8 @@ from ._tracing import trace_mlp
 @compile_time_constant
 def weight_layout(kind: Any) -> str | None:
     """For a linear layer with no forward of its own, its weight's axes: "nk" or "kn"."""
+    if kind is nn.Linear:  # saves host time in each call of a patched MLP
+        return "nk"
     from transformers.pytorch_utils import Conv1D
 
     forward = getattr(own_class(kind), "forward", None)  # TorchScript's classes have none

@@ -164,6 +164,7 @@ W, B = torch.zeros(32, 32), torch.zeros(32)
     [
         ({"w1": (W, W, W)}, ValueError, "w1 has 3 items; expected"),
         ({"w1": (W, None)}, TypeError, r"w1\[1\] has type NoneType"),
+        ({"w1": ((W, W), W)}, TypeError, r"w1\[0\] has type tuple"),
         ({"w1": (W, W[:16])}, ValueError, r"w1\[1\] has shape \(16, 32\); expected \(32, 32\)"),
         ({"w1": (W, W[0, 0])}, ValueError, r"w1\[1\] has shape \(\); expected 2 dimensions"),
         ({"w1": (W, W.half())}, TypeError, r"w1\[1\] has dtype torch.float16"),

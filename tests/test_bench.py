@@ -22,7 +22,7 @@ from bench.peers import moe_glue, pytorch, quack
 from bench.report import Report
 from bench.suites import SUITES, suites
 from bench.worker import Failed, Hung, Lost, Worker
-from hybrid import GemmConfig, ops
+from hybrid import GemmConfig, explain, ops
 from hybrid._backends.cute import sm90 as cute_sm90
 from hybrid._backends.cute.sm90.cost import RATES, nanoseconds
 from hybrid._cli.dry_run import problems
@@ -49,6 +49,14 @@ def test_each_host_case_is_held_to_its_own_goal(case):
     (pytorch_seconds,) = result.peers.values()
     assert result.ratio == pytest.approx(case.goal * pytorch_seconds / result.seconds)
     assert f"(goal {case.goal:g}×)" in Report(["here"], [result]).tables()
+
+
+def test_batch_invariant_cases_are_explained_in_that_mode():
+    case = next(c for c in SUITES["batch_invariant"].cases if c.op.__name__ == "moe")
+    x = case.inputs()
+    plans = (explain(op, **x) for op in (case.op, case.peers[0].function))
+    ours, default = ({s.problem.batch_invariant for s in p.steps if s.problem} for p in plans)
+    assert (ours, default) == ({True}, {False})
 
 
 def test_no_token_count_comes_twice():

@@ -2,26 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import hybrid
 
 from .. import binds
-from ..case import Case, Inputs, Peer, Run
+from ..case import Case, Peer
 from . import drawn, layers
 
 _ROWS = (1, 16, 256, 4096)
 _PROJECTIONS = ((6144, 4096), (4096, 14336))  # Llama-3-8B's qkv and down
 
 
-def _invariant_graph(function: Callable[..., Any], x: Inputs) -> Run:
-    return binds.graph(hybrid.batch_invariant()(function), x)
+def _invariantly(op: Callable[..., Any], **x: Any) -> Any:
+    with hybrid.batch_invariant():
+        return op(**x)
 
 
 def _against_default(case: Case) -> Case:
-    default = Peer("default mode", case.op, bind=binds.graph)
-    return replace(case, peers=(default,), bind=_invariant_graph, recorded=None)
+    op = update_wrapper(partial(_invariantly, case.op), case.op)
+    default = Peer("default mode", case.op)
+    return replace(case, op=op, peers=(default,), bind=binds.graph, recorded=None)
 
 
 def batch_invariant() -> list[Case]:

@@ -21,9 +21,10 @@ SAMPLES = [slice(row - 200, row + 200) for row in (200, 2**30 // WIDTH, 2**31 //
 @pytest.fixture(autouse=True)
 def _take_turns(request, tmp_path_factory):
     """Each test takes up to 16 GiB, so only a few workers may run one at the same time."""
-    slots = torch.cuda.get_device_properties(0).total_memory // (22 * 2**30)
-    if not slots:
+    gib = torch.cuda.get_device_properties(0).total_memory // 2**30
+    if gib < 22:
         pytest.skip("needs a GPU with 24 GB")
+    slots = max(gib // 36, 1)  # which leaves half for the other workers
     slot = request.session.items.index(request.node) % slots
     with FileLock(tmp_path_factory.getbasetemp().parent / f"large-{slot}.lock"):
         yield

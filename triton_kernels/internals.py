@@ -19,6 +19,20 @@ def cache_entry(compiled: Any) -> tuple[Path, bytes]:
     return folder, compiled.kernel + repr(compiled.metadata).encode()
 
 
+def settle_cache_key(function: Any) -> None:
+    """Hashes a JIT function after all that it calls. Does nothing to any other object.
+
+    Triton's key includes a callee's global constants only if that callee was hashed earlier. So a
+    process that met its kernels in another order would miss them in the disk cache.
+    """
+    with suppress(AttributeError):
+        if function.hash is None:
+            for callee in map(function.fn.__globals__.get, function.fn.__code__.co_names):
+                if callee is not function:
+                    settle_cache_key(callee)
+            hash(function)
+
+
 def build_launcher(compiled: Any) -> None:
     """Compiles a kernel's C launcher into Triton's cache, as loading the kernel would."""
     with suppress(AttributeError, TypeError):

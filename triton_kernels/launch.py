@@ -16,7 +16,7 @@ import torch
 import triton.language as tl
 
 from .descriptor import Descriptor
-from .internals import Launch
+from .internals import Launch, settle_cache_key
 from .interpreter import INTERPRETED
 from .loading import Specialization, compile_kernel, load_kernel
 
@@ -101,6 +101,7 @@ class Launcher:
         aligned: Collection[str] = (),
         **options: Any,
     ) -> None:
+        settle_cache_key(kernel)
         self.kernel = kernel
         self.grid = None if grid is None else (*grid, 1, 1)[:3]
         self.trailing = trailing

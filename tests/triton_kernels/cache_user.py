@@ -2,8 +2,11 @@
 
 import ctypes
 import os
+import pkgutil
+import random
 import signal
 import zlib
+from functools import partial
 
 import torch
 
@@ -37,6 +40,26 @@ def upgrade_triton():
     from triton.runtime import cache
 
     cache.__version__ += ".1"
+
+
+def plan_every_kernel(seed, keys):
+    """Plans them in a random order, and reports their cache keys."""
+    import triton
+
+    from hybrid import triton_kernels
+    from hybrid._backends.triton.activations import ACTIVATIONS
+    from hybrid.triton_kernels.launch import Launcher
+
+    modules = pkgutil.walk_packages(triton_kernels.__path__, f"{triton_kernels.__name__}.")
+    steps = {
+        name: lambda kernel=kernel: Launcher(kernel, None).kernel
+        for module in modules
+        for name, kernel in vars(pkgutil.resolve_name(module.name)).items()
+        if name.endswith("_kernel") and isinstance(kernel, triton.JITFunction)
+    }
+    steps |= {name: partial(ACTIVATIONS.__getitem__, name) for name in ("swiglu", "gelu_tanh")}
+    order = random.Random(seed).sample(sorted(steps), len(steps))
+    keys.put({name: steps[name]().cache_key for name in order})
 
 
 def main(folder, library, checksum, builds, prepare):

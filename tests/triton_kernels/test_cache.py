@@ -100,6 +100,16 @@ def test_an_upgrade_builds_again(machine):
     assert machine.builds() == 0
 
 
+def test_keys_do_not_depend_on_which_kernel_came_first(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    keys = context.SimpleQueue()
+    for seed in range(2):
+        assert exit_codes(context, user.plan_every_kernel, (seed, keys), 1) == [0]
+    first, second = keys.get(), keys.get()
+    assert "gemm_kernel" in first and list(first) != list(second)
+    assert first == second
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="reads what the mock of libcuda is given")
 def test_descriptors_reach_a_fresh_kernel_and_a_cached_one(machine):
     for cached in (False, True):

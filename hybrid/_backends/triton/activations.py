@@ -11,6 +11,7 @@ from triton import cdiv
 from hybrid._core import activations
 from hybrid._core.activations import Activation
 from hybrid.triton_kernels.activation import MATHS, activation_kernel
+from hybrid.triton_kernels.internals import settle_cache_key
 from hybrid.triton_kernels.launch import VECTOR_BYTES, Launcher, multiple
 from hybrid.triton_kernels.layout import matrix_layout
 
@@ -21,7 +22,9 @@ _PLANS = 1024
 
 class _Jitted(dict[str | None, Any]):
     def __missing__(self, name: str | None) -> Any:
-        return self.setdefault(name, activations.ACTIVATIONS[name].bound(MATHS, triton.jit))
+        function = activations.ACTIVATIONS[name].bound(MATHS, triton.jit)
+        settle_cache_key(function)
+        return self.setdefault(name, function)
 
 
 ACTIVATIONS = _Jitted()  # by name, as kernels take them for a constexpr argument

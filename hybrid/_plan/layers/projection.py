@@ -1,6 +1,7 @@
 """The step that all layers are made of: ``activation(x @ weight.T + bias)``, and its gradients."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,7 @@ class Groups(NamedTuple):
 DENSE = Groups()
 _NOTHING = (None, None, None)
 WEIGHT = ("b", "b_scales", "b_zeros")  # the operands that forward reads transposed
+_part_shapes = lru_cache(1024)(Format.parts)  # a layer under a recipe asks up to 15 times a step
 
 
 def plan_addressable(example: Tensor, either_major: bool) -> Callable[[Tensor], Tensor]:
@@ -60,7 +62,7 @@ def _empty_batch(like: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tens
 
 
 def empty_parts(like: Tensor, shape: tuple[int, ...], format: Format) -> Parts:
-    parts = [like.new_empty(size, dtype=dtype) for size, dtype in format.parts(shape)]
+    parts = [like.new_empty(size, dtype=dtype) for size, dtype in _part_shapes(format, shape)]
     return parts[0], parts[1], parts[2] if format.two_level else None
 
 

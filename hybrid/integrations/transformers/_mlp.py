@@ -16,7 +16,7 @@ from ._tracing import trace_mlp
 @compile_time_constant
 def weight_layout(kind: Any) -> str | None:
     """For a linear layer with no forward of its own, its weight's axes: "nk" or "kn"."""
-    if kind is nn.Linear:  # saves host time in each call of a patched MLP
+    if kind is nn.Linear or getattr(kind, "_unpatched", None) is nn.Linear:  # saves host time
         return "nk"
     from transformers.pytorch_utils import Conv1D
 

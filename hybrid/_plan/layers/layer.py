@@ -88,7 +88,7 @@ class LayerInputs(NamedTuple):
     @property
     def up_half(self) -> "LayerInputs":
         """With the up half in the gate's place."""
-        return tuple.__new__(LayerInputs, _up_half(self))
+        return as_inputs(_up_half(self))
 
     @property
     def preact_width(self) -> int:

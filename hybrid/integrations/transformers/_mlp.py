@@ -16,11 +16,12 @@ from ._tracing import trace_mlp
 @compile_time_constant
 def weight_layout(kind: Any) -> str | None:
     """For a linear layer with no forward of its own, its weight's axes: "nk" or "kn"."""
-    if kind is nn.Linear or getattr(kind, "_unpatched", None) is nn.Linear:  # saves host time
+    kind = own_class(kind)
+    if kind is nn.Linear:  # saves host time
         return "nk"
     from transformers.pytorch_utils import Conv1D
 
-    forward = getattr(own_class(kind), "forward", None)  # TorchScript's classes have none
+    forward = getattr(kind, "forward", None)  # TorchScript's classes have none
     return {nn.Linear.forward: "nk", Conv1D.forward: "kn"}.get(forward)  # type: ignore[arg-type]
 
 

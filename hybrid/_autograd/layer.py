@@ -17,6 +17,7 @@ from hybrid._plan.dispatch import Decision
 from hybrid._plan.layers.dry_run import DryRun
 from hybrid._plan.layers.layer import (
     COMMON,
+    PAIRED,
     PER_TOKEN,
     Layer,
     LayerInputs,
@@ -41,11 +42,13 @@ class Differentiable(NamedTuple):
 
     Attributes:
         apply: ``(options, *tensors)``, for a plain eager call that autograd must record.
+        apply_over_rows: the same for a dense layer on x (..., H).
         call: ``(options, inputs)``, for any call.
     """
 
     layer: Layer
     apply: Callable[..., Tensor]
+    apply_over_rows: Callable[..., Tensor]
     call: Callable[[LayerOptions, LayerInputs], Tensor]
 
 
@@ -129,17 +132,15 @@ def _define_backward(layer: Layer) -> Any:
 
 def _save(ctx: Any, options: LayerOptions, tensors: tuple[Any, ...], kept: Sequence[Any]) -> None:
     x, weights, ids, w1, b1, w2, b2 = tensors[:COMMON]
-    ctx.call = options, len(tensors), x.dtype, None
-    ctx.set_materialize_grads(False)  # or autograd fills gradients of what is kept with zeros
-    saved: tuple[Any, ...]
-    saved = x if w1.requires_grad else None, weights, None if b2 is None else ids, w1, b1, w2, b2
-    if len(tensors) > COMMON:
+    rest, held = tensors[COMMON:], None
+    if len(tensors) > PAIRED:
         inputs = as_inputs(tensors)
-        if inputs.w1_up is not None and inputs.w1_up.requires_grad:
-            saved = x, *saved[1:]
-        ctx.call = options, len(tensors), x.dtype, main_grad.held(inputs)
-        saved += inputs._replace(**_NOT_SAVED)[COMMON : len(tensors)]
-    ctx.save_for_backward(*saved, *kept)
+        rest, held = inputs._replace(**_NOT_SAVED)[COMMON : len(tensors)], main_grad.held(inputs)
+    ctx.call = options, len(tensors), x.dtype, held
+    ctx.set_materialize_grads(False)  # or autograd fills gradients of what is kept with zeros
+    if not (w1.requires_grad or (rest and rest[0] is not None and rest[0].requires_grad)):
+        x = None  # only the gradients of w1 and w1_up need it
+    ctx.save_for_backward(x, weights, None if b2 is None else ids, w1, b1, w2, b2, *rest, *kept)
 
 
 def differentiable(layer: Layer) -> Differentiable:
@@ -176,6 +177,22 @@ def differentiable(layer: Layer) -> Differentiable:
 
         backward = staticmethod(gradients)  # type: ignore[assignment]
 
+    class OverRows(torch.autograd.Function):
+        """Views outside a function would be two more nodes, each as slow as a launch."""
+
+        @staticmethod
+        def forward(ctx: Any, options: LayerOptions, x: Tensor, *others: Any) -> Tensor:
+            rows = x.flatten(0, -2)
+            out, *kept = run_forward(layer, options, (rows, *others), True)
+            # As a saved view, `rows` would get a misleading error if x were changed in place.
+            _save(ctx, options, (rows.detach(), *others), kept)
+            return out.resize_(*x.shape[:-1], out.shape[1])  # a view could not be changed in place
+
+        @staticmethod
+        def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
+            _, dx, *others = gradients(ctx, grad if grad is None else grad.flatten(0, -2))
+            return None, dx if dx is None else dx.view(*grad.shape[:-1], dx.shape[1]), *others
+
     def setup_context(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
         keep, *call = inputs
         ctx.mark_non_differentiable(*output[1:])
@@ -202,4 +219,4 @@ def differentiable(layer: Layer) -> Differentiable:
             return Function.apply(options, *inputs)
         return run_forward(layer, options, inputs, False)[0]
 
-    return Differentiable(layer, apply, call)
+    return Differentiable(layer, apply, direct_apply(OverRows), call)

@@ -72,6 +72,11 @@ class Format:
         return self.block_rows != 1 or self.two_level
 
     @property
+    def partial_blocks(self) -> bool:
+        """Whether the last block may be partial."""
+        return self.scale is FP32
+
+    @property
     def fits_fp16(self) -> bool:
         """Whether an element times its block's scale lies within fp16's range."""
         return self.scale is E4M3 or self.scale.raw is torch.float16
@@ -154,9 +159,9 @@ def check_format(argument: str, name: Any) -> Format:
 
 
 def check_blocks(argument: str, k: int, format: Format) -> None:
-    """That `k` values make whole blocks. Only under fp32 scales may the last one be partial."""
+    """That `k` values make whole blocks, if the format needs that."""
     block = format.block_k or format.element.per_byte
-    if format.scale is not FP32 and k % block != 0:
+    if not format.partial_blocks and k % block != 0:
         raise ValueError(
             f"{argument} has {k} values along the dimension that the blocks run along; expected a "
             f"multiple of {block}, the block size of {format.name!r}"

@@ -19,6 +19,14 @@ def empty_vector(like: Tensor, size: int, dtype: torch.dtype) -> Tensor:
     return like.new_empty((size,), dtype=dtype)
 
 
+def empty_strided(
+    like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
+    if like.is_cuda and not dispatch_mode_count():
+        return empty_strided_cuda(shape, strides, dtype)
+    return like.new_empty_strided(shape, strides, dtype=dtype)
+
+
 def empty_like(like: Tensor) -> Tensor:
     if like.is_cuda and like.is_contiguous() and not dispatch_mode_count():
         return empty_strided_cuda(tuple(like.shape), like.stride(), like.dtype)

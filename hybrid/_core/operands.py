@@ -87,29 +87,40 @@ OUTPUTS = tuple(name for name, operand in OPERANDS.items() if operand.access is 
 RESULTS = tuple(name for name, operand in OPERANDS.items() if operand.access is Access.RESULT)
 
 
+# These build `Operands` by position. Keywords would take two or three times the host time.
 _DEFAULTS = tuple(Operands())
-_AFTER_OUT, _AFTER_TABLE = _DEFAULTS[3:], _DEFAULTS[16:]
+_AFTER_OUT, _AFTER_TABLE, _NO_PAIR = _DEFAULTS[3:], _DEFAULTS[16:], _DEFAULTS[-5:]
 
 
 def plain_operands(a: Any, b: Any, out: Any) -> Operands:
-    """``Operands(a, b, out)``, in half the host time."""
     return tuple.__new__(Operands, (a, b, out) + _AFTER_OUT)  # noqa: RUF005
 
 
-def grouped_operands(
-    up_to_alpha: tuple[Any, ...], extents: Any, a_idx: Any, table: Any
-) -> Operands:
-    """``Operands(*up_to_alpha, extents=extents, a_idx=a_idx, table=table)``, likewise."""
-    rest = 1.0, None, None, extents, a_idx, None, table
-    return tuple.__new__(Operands, up_to_alpha + rest + _AFTER_TABLE)
+def layer_operands(up_to_alpha: tuple[Any, ...], groups: Any, a: Any, b: Any, out: Any) -> Operands:
+    """`groups` is (extents, table, a_idx). The last three are (elements, scales, third part)."""
+    extents, table, a_idx = groups
+    first = up_to_alpha + (1.0, None, None, extents, a_idx, None, table)  # noqa: RUF005
+    if b[1] is None:
+        return tuple.__new__(Operands, first + _AFTER_TABLE)
+    b_zeros, b_global = _zeros_or_global(b[2])
+    scales = a[1], b[1], b_zeros, out[1], a[2], b_global, out[2]
+    return tuple.__new__(Operands, first + scales + _NO_PAIR)
 
 
-def extra_operand(name: str, extra: Any) -> dict[str, Any]:
-    """A quantized operand's third part, by its row: zero points, or else a global scale."""
-    if extra is None:
-        return {}
-    kind = "zeros" if extra.dtype is torch.uint8 else "global"
-    return {f"b_{kind}_up" if name == "b_up" else f"{name}_{kind}": extra}
+def paired_operands(gate: Operands, b: Any, scales: Any, extra: Any, bias: Any) -> Operands:
+    """`gate` and an up half."""
+    return tuple.__new__(Operands, (*gate[:-5], b, scales, *_zeros_or_global(extra), bias))
+
+
+def _zeros_or_global(extra: Any) -> tuple[Any, Any]:
+    """A quantized b's third part is zero points, or else a global scale."""
+    return (extra, None) if extra is not None and extra.dtype is torch.uint8 else (None, extra)
+
+
+def extra_operand(extra: Any) -> dict[str, Any]:
+    """A quantized b's third part, as keywords."""
+    zeros, global_scale = _zeros_or_global(extra)
+    return {"b_zeros": zeros, "b_global": global_scale}
 
 
 def tensors_of(operands: Operands, names: tuple[str, ...] = Operands._fields) -> dict[str, Any]:

@@ -288,7 +288,7 @@ def _run(options: GemmOptions, a: Any, b: Any, alpha: Any, beta: Any, **operands
     if isinstance(b, QuantizedTensor):
         options, histories = options._replace(b_format=b.format), [*histories, b._history]
         b, operands["b_scales"], extra = raw_parts("b", b, k_dim=-2)
-        operands |= extra_operand("b", extra)
+        operands |= extra_operand(extra)
     if (format := options.quantize_to) is not None:
         check_format("quantize_to", format)
     given = Operands(a, b, alpha=_factor("alpha", alpha), beta=_factor("beta", beta), **operands)

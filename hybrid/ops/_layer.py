@@ -21,7 +21,7 @@ from hybrid._core.formats import FORMATS
 from hybrid._core.memory import check_memory
 from hybrid._core.operands import FLOATS
 from hybrid._core.settings import is_batch_invariant
-from hybrid._core.subclasses import is_dtensor
+from hybrid._core.subclasses import PLAIN_TYPES, is_dtensor
 from hybrid._core.torch_internals import any_autocast_enabled
 from hybrid._plan.layers.dense import live_rows
 from hybrid._plan.layers.layer import WEIGHTS, LayerInputs, LayerOptions, argument_name
@@ -100,6 +100,8 @@ def _over_rows(
     if more or op.layer.name == "moe":
         check_rows(op.layer.name, LayerInputs(*common, **more or {}))
         weights, ids = (None, None) if ids is None else (_flat(weights), _flat(ids))
+    elif fuse is False and x.ndim > 2 and plain_eager(common) and not x.is_meta:
+        return op.apply_over_rows(options, *common)
     if more and more.get("row_scale") is not None:
         more = more | {"row_scale": more["row_scale"].flatten()}
     common = _flat(x), weights, ids, *parameters
@@ -176,18 +178,23 @@ def _with_halves(
 ) -> tuple[Any, ...]:
     """The first `LayerInputs` of a call with ``w1=(gate, up)``: COMMON, and the up halves."""
     b1 = (None, None) if b1 is None else b1
-    if not isinstance(b1, tuple | list):
+    if not isinstance(b1, (tuple, list)):
         raise TypeError(f"b1 has type {type(b1).__name__}; expected a pair, since w1 is one")
-    for name, pair in (("w1", w1), ("b1", b1)):
-        if len(pair) != 2:
-            raise ValueError(f"{name} has {len(pair)} items; expected a tensor, or (gate, up)")
+    if len(w1) != 2 or len(b1) != 2:
+        name, pair = ("b1", b1) if len(w1) == 2 else ("w1", w1)
+        raise ValueError(f"{name} has {len(pair)} items; expected a tensor, or (gate, up)")
+    if type(w1[0]) not in PLAIN_TYPES or type(w1[1]) not in PLAIN_TYPES:
+        _check_halves(w1)
+    return x, weights, ids, w1[0], b1[0], w2, b2, w1[1], b1[1]
+
+
+def _check_halves(w1: Pair) -> None:
     gate, up = [half.format if isinstance(half, QuantizedTensor) else None for half in w1]
     if up != gate:
         raise ValueError(f"w1[1] has format {up!r}; expected {gate!r}, like w1[0]")
     for index, half in enumerate(w1):
         if up is None and not isinstance(half, Tensor):
             check_tensor(f"w1[{index}]", half, FLOATS)
-    return x, weights, ids, w1[0], b1[0], w2, b2, w1[1], b1[1]
 
 
 def _inference_only(options: LayerOptions, out: Any, sources: list[Any]) -> str | None:

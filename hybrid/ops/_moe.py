@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybrid._autograd.layer import Differentiable, differentiable
+from hybrid._autograd.layer import differentiable
 from hybrid._core.call import value_shape
 from hybrid._core.checks import check_tensor
 from hybrid._core.operands import INDICES
@@ -88,7 +88,7 @@ def _run_in_group(
 ) -> Tensor:
     own = partial(_own_experts, group, fuse)
     parameters = map(own, ("w1", "b1", "w2", "b2"), common[3:])
-    op = Differentiable(_moe.layer, _moe.apply, partial(_across, group))
+    op = _moe._replace(call=partial(_across, group))
     return run_layer(op, options, (*common[:3], *parameters), fuse, more)
 
 

@@ -65,10 +65,15 @@ def fixed_arguments(
     )
 
 
-def _load(variant: Variant, arch: str) -> tuple[Any, Any]:
-    """The kernel, and a function that picks its operands up to the table."""
+def _address(operand: Any) -> int:
+    return 0 if type(operand) is float else operand.data_ptr()
+
+
+def _load(variant: Variant, arch: str) -> tuple[Any, Any, Any]:
+    """The kernel, a function that picks its operands up to the table, and one for an address."""
     names = [name for name, storage in zip(HOST_NAMES, variant.operands, strict=False) if storage]
-    return load_kernel(variant, arch), attrgetter(*names[:-1])
+    address = _address if variant.operands.alpha else torch.Tensor.data_ptr
+    return load_kernel(variant, arch), attrgetter(*names[:-1]), address
 
 
 def _plan_table(problem: Problem, tile_rows: int) -> Any:
@@ -109,12 +114,11 @@ def _plan_kernel(
                     schedule(operands, sizes)
                 return
             loaded[which] = _load(variants[which], arch)
-        function, pick = loaded[which]
+        function, pick, address = loaded[which]
         if context.device != gpu:
             context.bind(gpu)
         table = schedule(operands, sizes) if schedule else None
-        addresses = [0 if type(t) is float else t.data_ptr() for t in pick(operands)]
-        addresses.append(0 if table is None else table.data_ptr())
+        addresses = [*map(address, pick(operands)), 0 if table is None else table.data_ptr()]
         if workspace:
             partials = empty_vector(operands.a, workspace, torch.uint8)
             addresses.append(partials.data_ptr())

@@ -90,7 +90,7 @@ def _aligned_layout(matrix: Matrix, k: int) -> Layout:
 
 def _layouts(p: Projection) -> Args:
     x, w, scales, extra, bias, ids, weights, expert_map = p.args
-    m = layouts_of(Operands(x, w, None, bias=bias, b_scales=scales, **extra_operand("b", extra)))
+    m = layouts_of(Operands(x, w, None, bias=bias, b_scales=scales, **extra_operand(extra)))
     global_scale, bias = (v and Strides(v.group_stride, v.col_stride) for v in (m.b_global, m.bias))
     return Args(
         _aligned_layout(m.a._replace(row_stride=p.k) if p.combines else m.a, p.k),

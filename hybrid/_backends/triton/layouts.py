@@ -19,9 +19,11 @@ class Matrices(NamedTuple):
     strides: tuple[int, ...]
     aligned: bool
 
-    @classmethod
-    def of(cls, x: torch.Tensor) -> "Matrices":
-        return cls(x.dtype, x.shape, x.stride(), x.data_ptr() % VECTOR_BYTES == 0)
+    @staticmethod
+    def of(x: torch.Tensor, shape: tuple[int, ...] | None = None) -> "Matrices":
+        """`shape` is the tensor's, less any extent that is a run-time argument."""
+        fields = x.dtype, shape or x.shape, x.stride(), x.data_ptr() % VECTOR_BYTES == 0
+        return tuple.__new__(Matrices, fields)  # in half the host time
 
     @property
     def batch(self) -> int:

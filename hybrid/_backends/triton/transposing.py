@@ -23,17 +23,21 @@ _GATHERED_BAND = 256  # columns, which stay in L2 while each token is read for e
 _PARTS = 8  # see `dactivation_kernel`
 
 
+def _parts(parts: tuple[Any, ...]) -> Parts:
+    return tuple.__new__(Parts, parts[:2])  # in half the host time
+
+
 @cache
 def _plan_blocks(device: int, dtype: torch.dtype) -> Launcher:
     return Launcher(kernels.token_blocks_kernel, None)
 
 
 def token_blocks(cu_seqlens: Tensor, rows: int, count: int) -> tuple[Tensor, Tensor]:
-    groups = len(cu_seqlens) - 1
+    groups = cu_seqlens.shape[0] - 1
     offsets = empty_vector(cu_seqlens, groups + 1, torch.int32)
     spans = empty_matrix(cu_seqlens, count, 2, torch.int32)
     launch = _plan_blocks(cu_seqlens.get_device(), cu_seqlens.dtype)
-    programs = max(cdiv(count, SPANS.value), 1)
+    programs = max(-(-count // SPANS.value), 1)  # Triton's cdiv takes a microsecond
     launch(programs, cu_seqlens, offsets, spans, groups, cu_seqlens.stride(0), rows, count)
     return offsets, spans
 
@@ -62,12 +66,11 @@ def _plan_transposing(
 def quantize_transposed(
     x: Tensor, format: Format, index: Tensor | None, spans: Tensor | None, by_rows: Any, out: Any
 ) -> None:
-    any_rows = Matrices.of(x)._replace(shape=(0, x.shape[1]))
+    rows, cols = x.shape
     kinds = bool(by_rows), index is not None, spans is not None
-    launch, across = _plan_transposing(x.get_device(), any_rows, format, *kinds)
-    count, by_rows = out[0].shape[1] // TOKENS.value, by_rows and Parts(*by_rows[:2])
-    rows = (x if index is None else index).shape[0]
-    launch(count * across, x, index, spans, by_rows, Parts(*out[:2]), rows, count)
+    launch, across = _plan_transposing(x.get_device(), Matrices.of(x, (0, cols)), format, *kinds)
+    count, rows = out[0].shape[1] // TOKENS.value, rows if index is None else index.shape[0]
+    launch(count * across, x, index, spans, by_rows and _parts(by_rows), _parts(out), rows, count)
 
 
 @lru_cache(PLANS)
@@ -110,7 +113,7 @@ def quantize_dactivation(
     row_scale = None if row_scale is None else row_scale.contiguous()
     kinds = (grad.dtype, preact.dtype, row_scale is not None and row_scale.dtype, spans is None)
     launch = _plan_dactivation(grad.get_device(), width, activation, format, *kinds)
-    parts = [Parts(*each[:2]) for each in outputs]
+    parts = map(_parts, outputs)
     programs = count * (width // TOKENS.value) * 2 * _PARTS
     launch(
         programs, kernels.Backward(grad, preact, row_scale), spans, *parts, row_sums, rows, count

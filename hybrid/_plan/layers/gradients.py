@@ -10,7 +10,7 @@ from hybrid._core.activations import ACTIVATIONS
 
 from . import projection, recipe
 from .layer import LayerInputs, Planner
-from .projection import DENSE, Groups, plan_addressable
+from .projection import DENSE, Groups
 
 
 def _products(planner: Planner) -> Any:
@@ -34,7 +34,6 @@ class _FirstWeight:
         self._operand = products.plan_gradient_operand(planner, needs.x, needs.w1)
         self._dgrad = products.plan_input_gradient(planner, example.w1)
         self._wgrad = products.plan_weight_gradient(planner, gathers_x=planner.routed)
-        self._addressable = needs.w1 and plan_addressable(example.x, not planner.grouped)
 
     def through(self, dpreact: Any, t: LayerInputs, groups: Groups, dx: Any) -> tuple[Any, ...]:
         """`dpreact` as the GEMMs take it, `dx` plus this weight's share, and b1's gradient."""
@@ -42,10 +41,8 @@ class _FirstWeight:
         dpreact = self._operand(dpreact, groups)
         return dpreact, self._dgrad(dpreact, t.w1_parts, groups, dx) if self._needs.x else None, db1
 
-    def gradient(self, dpreact: Any, t: LayerInputs, groups: Groups) -> Tensor | None:
-        if not self._needs.w1:
-            return None
-        return self._wgrad(dpreact, self._addressable(t.x), t.w1, t.w1_main, groups)
+    def gradient(self, dpreact: Any, x: Any, t: LayerInputs, groups: Groups) -> Tensor | None:
+        return self._wgrad(dpreact, x, t.w1, t.w1_main, groups) if self._needs.w1 else None
 
 
 def plan_first_gradients(
@@ -57,21 +54,24 @@ def plan_first_gradients(
     """
     light, first = planner.light, _FirstWeight(planner, example, needs)
     up = example.w1_up is not None and _FirstWeight(planner, example.up_half, needs.up_half)
+    trained = needs.w1 or needs.w1_up
+    operand = trained and _products(planner).plan_input_operand(planner, example.x)
 
     def run(dpreact: Any, t: LayerInputs, groups: Groups, rows: Any) -> tuple[Any, ...]:
         in_order = groups if rows is None else Groups(groups.extents, groups.table)
         if up:
-            dpreact, dup = dpreact.chunk(2, 1)
+            (dpreact, dup), t_up = dpreact.chunk(2, 1), t.up_half
         dpreact, dx, db1 = first.through(dpreact, t, in_order, None)
         if up:
-            dup, dx, db1_up = up.through(dup, t.up_half, in_order, dx)
+            dup, dx, db1_up = up.through(dup, t_up, in_order, dx)
         # Before w1's gradient exists, since dx may be the larger temporary.
         if needs.x and rows is not None:
             dx = light.combine(dx, rows, None)
         elif needs.x and groups is not DENSE:
             light.zero_outside(dx, groups.extents)
-        dw1 = first.gradient(dpreact, t, groups)
-        return dx, dw1, db1, (up.gradient(dup, t.up_half, groups), db1_up) if up else ()
+        x = operand(t.x, dpreact if needs.w1 else dup, groups) if operand else None
+        dw1 = first.gradient(dpreact, x, t, groups)
+        return dx, dw1, db1, (up.gradient(dup, x, t_up, groups), db1_up) if up else ()
 
     return run
 

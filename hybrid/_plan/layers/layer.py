@@ -95,7 +95,7 @@ class LayerInputs(NamedTuple):
         return self.w1.shape[-2] * (1 if self.w1_up is None else 2)
 
 
-COMMON = 7
+COMMON, PAIRED = 7, 9  # how many fields a usual call has, and one with a pair
 WEIGHTS = ("w1", "w1_up", "w2")
 UP_FIELDS = {field.replace("_up", ""): field for field in LayerInputs._fields if "_up" in field}
 PER_TOKEN = ("x", "topk_weights", "topk_ids", "out", "row_scale", "x_scales")  # have a row for each

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +12,8 @@ from hybrid._core.activations import ACTIVATIONS
 from hybrid._core.call import value_shape
 from hybrid._core.formats import FORMATS, Format
 from hybrid._core.layouts import matrix_of
-from hybrid._core.memory import empty_like, empty_matrix, empty_vector
-from hybrid._core.operands import Operands, extra_operand, grouped_operands, plain_operands
+from hybrid._core.memory import empty_like, empty_matrix, empty_strided, empty_vector
+from hybrid._core.operands import Operands, layer_operands, paired_operands, plain_operands
 from hybrid._core.problem import TMA_ALIGNMENT
 from hybrid._plan.passes import padding
 
@@ -30,7 +31,6 @@ class Groups(NamedTuple):
 DENSE = Groups()
 _NOTHING = (None, None, None)
 WEIGHT = ("b", "b_scales", "b_zeros")  # the operands that forward reads transposed
-_part_shapes = lru_cache(1024)(Format.parts)  # a layer under a recipe asks up to 15 times a step
 
 
 def plan_addressable(example: Tensor, either_major: bool) -> Callable[[Tensor], Tensor]:
@@ -61,9 +61,20 @@ def _empty_batch(like: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tens
     return like.new_empty((*like.shape[:-1], cols), dtype=dtype)
 
 
+@lru_cache(1024)
+def _part_layouts(format: Format, shape: tuple[int, ...]) -> list[Any]:
+    """Each part's shape, strides and dtype, or None."""
+    layouts = [
+        (size, tuple(prod(max(n, 1) for n in size[i + 1 :]) for i in range(len(size))), dtype)
+        for size, dtype in format.parts(shape)
+    ]
+    return [*layouts, None][:3]
+
+
 def empty_parts(like: Tensor, shape: tuple[int, ...], format: Format) -> Parts:
-    parts = [like.new_empty(size, dtype=dtype) for size, dtype in _part_shapes(format, shape)]
-    return parts[0], parts[1], parts[2] if format.two_level else None
+    data, scales, extra = _part_layouts(format, shape)
+    extra = extra and empty_strided(like, *extra)
+    return empty_strided(like, *data), empty_strided(like, *scales), extra
 
 
 def plan_input(planner: Planner, example: Tensor) -> Callable[[LayerInputs], Parts]:
@@ -155,15 +166,12 @@ def plan_activated_projection(
         else:
             hidden = empty(like, rows, width, out_dtype) if out is None else out, None, None
         x = operands(a, t.w1_parts, t.b1, groups, preact, hidden, None, t.row_scale)
-        gemm(x if t.w1_up is None else _with_up_half(x, t))
+        if t.w1_up is not None:
+            x = paired_operands(x, t.w1_up, t.w1_up_scales, t.w1_up_global, t.b1_up)
+        gemm(x)
         return preact, hidden
 
     return project
-
-
-def _with_up_half(x: Operands, t: LayerInputs) -> Operands:
-    extra = extra_operand("b_up", t.w1_up_global)
-    return x._replace(b_up=t.w1_up, b_scales_up=t.w1_up_scales, bias_up=t.b1_up, **extra)
 
 
 def operands(
@@ -182,21 +190,7 @@ def operands(
     if b[1] is bias is postact[0] is c is None and groups is DENSE:
         return plain_operands(a[0], b[0], out)  # a dense layer has no alpha
     leading = a[0], b[0], out, postact[0], c, bias, row_scale, drow_scale, alpha
-    extents, table, a_idx = groups
-    if b[1] is None:
-        return grouped_operands(leading, extents, a_idx, table)
-    return Operands(
-        *leading,
-        extents=extents,
-        table=table,
-        a_idx=a_idx,
-        a_scales=a[1],
-        a_global=a[2],
-        b_scales=b[1],
-        out_scales=postact[1],
-        out_global=postact[2],
-        **extra_operand("b", b[2]),
-    )
+    return layer_operands(leading, groups, a, b, postact)
 
 
 def plan_gradient_operand(
@@ -225,6 +219,12 @@ def plan_input_gradient(planner: Planner, w1: Tensor) -> Callable[..., Tensor]:
         return out
 
     return run
+
+
+def plan_input_operand(planner: Planner, example: Tensor) -> Callable[..., Any]:
+    """``(x, grad, groups) ->`` a layer's x as the gradients of w1's halves take it."""
+    addressable = plan_addressable(example, not planner.grouped)
+    return lambda x, grad, groups: addressable(x)
 
 
 def plan_weight_gradient(planner: Planner, gathers_x: bool = False) -> Callable[..., Any]:

@@ -17,7 +17,16 @@ from hybrid._core.memory import empty_like, empty_matrix
 from hybrid._core.recipes import RECIPES, Recipe
 
 from . import projection
-from .layer import WEIGHTS, Forward, LayerInputs, LayerOptions, Parts, PlanForward, Planner
+from .layer import (
+    WEIGHTS,
+    Forward,
+    LayerInputs,
+    LayerOptions,
+    Parts,
+    PlanForward,
+    Planner,
+    as_inputs,
+)
 from .projection import DENSE, WEIGHT, Groups, empty_parts, operands
 from .weight_cache import cached
 
@@ -51,15 +60,20 @@ def _recipe(planner: Planner) -> Recipe:
     return RECIPES[str(planner.options.recipe)]
 
 
-def _quantized(planner: Planner, format: Format, x: Tensor) -> Parts:
-    parts = empty_parts(x, x.shape, format)
-    planner.light.quantize(x, format, True, *parts)
-    return parts
+def _plan_quantize(planner: Planner, format: Format) -> Callable[[Tensor], Parts]:
+    light = planner.light
+
+    def quantize(x: Tensor) -> Parts:
+        parts = empty_parts(x, x.shape, format)
+        light.quantize(x, format, True, *parts)
+        return parts
+
+    return quantize
 
 
-def _quantized_weight(planner: Planner, weight: Tensor) -> Parts:
+def _plan_quantize_weight(planner: Planner) -> Callable[[Tensor], Parts]:
     format = _recipe(planner).weights
-    return cached(weight, format.name, partial(_quantized, planner, format))
+    return partial(cached, format.name, _plan_quantize(planner, format))
 
 
 def with_recipe(plan: PlanForward) -> PlanForward:
@@ -73,16 +87,16 @@ def with_recipe(plan: PlanForward) -> PlanForward:
         planner.options = planner.options._replace(
             activation_format=activations.name, w1_format=weights.name, w2_format=weights.name
         )
-        run = plan(planner, example, keep)
+        run, quantize = plan(planner, example, keep), _plan_quantize_weight(planner)
         names = [name for name in WEIGHTS if getattr(example, name) is not None]
+        index = LayerInputs._fields.index  # `_replace` would take more host time
+        positions = [(index(name), index(f"{name}_scales")) for name in names]
 
         def forward(options: LayerOptions, t: LayerInputs) -> Any:
-            parts = {}
-            for name in names:
-                parts[name], parts[f"{name}_scales"], _ = _quantized_weight(
-                    planner, getattr(t, name)
-                )
-            return run(options, t._replace(**parts))
+            inputs = list(t)
+            for weight, scales in positions:
+                inputs[weight], inputs[scales], _ = quantize(t[weight])
+            return run(options, as_inputs(tuple(inputs)))
 
         return forward
 
@@ -91,7 +105,7 @@ def with_recipe(plan: PlanForward) -> PlanForward:
 
 def _block_count(planner: Planner, groups: Groups) -> int:
     """The most that any token count of the plan can need. Each group pads less than one block."""
-    partial_blocks = 1 if groups is DENSE else min(len(groups.extents) - 1, planner.rows)
+    partial_blocks = 1 if groups is DENSE else min(groups.extents.shape[0] - 1, planner.rows)
     return (planner.rows + partial_blocks * (TOKEN_BLOCK - 1)) // TOKEN_BLOCK
 
 
@@ -101,16 +115,12 @@ def _token_blocks(planner: Planner, groups: Groups) -> tuple[Any, Any]:
     return planner.light.token_blocks(groups.extents, planner.rows, _block_count(planner, groups))
 
 
-def _empty_transposed(planner: Planner, like: Tensor, cols: int, groups: Groups) -> Parts:
-    shape = cols, _block_count(planner, groups) * TOKEN_BLOCK
-    return empty_parts(like, shape, _recipe(planner).activations)
-
-
 def _transposed(
     planner: Planner, x: Tensor, groups: Groups, index: Any, spans: Any, by_rows: Any = None
 ) -> Parts:
-    out = _empty_transposed(planner, x, x.shape[1], groups)
-    planner.light.quantize_transposed(x, _recipe(planner).activations, index, spans, by_rows, out)
+    format = _recipe(planner).activations
+    out = empty_parts(x, (x.shape[1], _block_count(planner, groups) * TOKEN_BLOCK), format)
+    planner.light.quantize_transposed(x, format, index, spans, by_rows, out)
     return out
 
 
@@ -118,11 +128,11 @@ def plan_gradient_operand(
     planner: Planner, through_weight: bool, of_weight: bool
 ) -> Callable[[Any, Groups], Copies]:
     format, _, quantizes_wgrad = _recipe(planner)
+    quantize, transposes = _plan_quantize(planner, format), of_weight and quantizes_wgrad
 
     def run(grad: Any, groups: Groups) -> Copies:
         if isinstance(grad, Copies):
             return grad
-        transposes = of_weight and quantizes_wgrad
         at_once = transposes and through_weight and groups.a_idx is None  # else the GEMM gathers
         by_rows = empty_parts(grad, grad.shape, format) if at_once else None
         blocks, transposed = (None, None), None
@@ -130,7 +140,7 @@ def plan_gradient_operand(
             blocks = _token_blocks(planner, groups)
             transposed = _transposed(planner, grad, groups, groups.a_idx, blocks[1], by_rows)
         if through_weight and not at_once:
-            by_rows = _quantized(planner, format, grad)
+            by_rows = quantize(grad)
         return Copies(None if quantizes_wgrad else grad, by_rows, transposed, blocks)
 
     return run
@@ -138,15 +148,11 @@ def plan_gradient_operand(
 
 def _plan_through_weight(planner: Planner, op: str, dtype: torch.dtype) -> Callable[..., None]:
     """``(grad, weight, groups, out, *epilogue)``, with the weight quantized along its rows."""
-    formats = {
-        "a_format": _recipe(planner).activations.name,
-        "b_format": _recipe(planner).weights.name,
-    }
-    gemm = planner.gemm(op, "m", WEIGHT, out_dtype=dtype, **formats)
+    (a, b, _), quantize = _recipe(planner), _plan_quantize_weight(planner)
+    gemm = planner.gemm(op, "m", WEIGHT, out_dtype=dtype, a_format=a.name, b_format=b.name)
 
     def run(grad: Copies, weight: Parts, groups: Groups, *rest: Any, **more: Any) -> None:
-        b = _quantized_weight(planner, weight[0].mT)
-        gemm(operands(grad.by_rows, b, None, groups, *rest, **more))
+        gemm(operands(grad.by_rows, quantize(weight[0].mT), None, groups, *rest, **more))
 
     return run
 
@@ -163,6 +169,19 @@ def plan_input_gradient(planner: Planner, w1: Tensor) -> Callable[..., Tensor]:
     return run
 
 
+def plan_input_operand(planner: Planner, example: Tensor) -> Callable[..., Any]:
+    plain = projection.plan_input_operand(planner, example)
+    if not _recipe(planner).quantizes_wgrad:
+        return plain
+
+    def run(x: Tensor, grad: Copies, groups: Groups) -> Copies:
+        x = plain(x, grad, groups)
+        transposed = _transposed(planner, x, groups, groups.a_idx, grad.blocks[1])
+        return Copies(None, None, transposed, grad.blocks)
+
+    return run
+
+
 def plan_weight_gradient(planner: Planner, gathers_x: bool = False) -> Callable[..., Any]:
     format, _, quantizes_wgrad = _recipe(planner)
     if not quantizes_wgrad:
@@ -175,8 +194,8 @@ def plan_weight_gradient(planner: Planner, gathers_x: bool = False) -> Callable[
     def run(
         grad: Copies, x: Any, weight: Tensor, main: Any, groups: Groups, alpha: Any = 1.0
     ) -> Tensor | None:
-        (offsets, spans), index = grad.blocks, groups.a_idx if gathers_x else None
-        b = x.transposed if isinstance(x, Copies) else _transposed(planner, x, groups, index, spans)
+        offsets, spans = grad.blocks
+        b = x.transposed if isinstance(x, Copies) else _transposed(planner, x, groups, None, spans)
         out = empty_like(weight) if main is None else main
         gemm(operands(grad.transposed, b, None, Groups(offsets), out, c=main, alpha=alpha))
         return out if main is None else None
@@ -225,7 +244,8 @@ def _plan_quantized_activation_gradient(
         product = empty_matrix(preact, rows, width, torch.bfloat16)
         multiply(grad, weight, groups, product, alpha=alpha)
         by_rows = empty_parts(preact, preact.shape, format)
-        transposed, hidden = (_empty_transposed(planner, preact, w, groups) for w in (n, width))
+        padded = _block_count(planner, groups) * TOKEN_BLOCK
+        transposed, hidden = (empty_parts(preact, (cols, padded), format) for cols in (n, width))
         sums = (
             None
             if scale is None

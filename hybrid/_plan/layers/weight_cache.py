@@ -57,7 +57,7 @@ def _may_cache(weight: Tensor) -> bool:
     return is_parameter or not _in_operator.get()
 
 
-def cached(weight: Tensor, format: str, quantize: Callable[[Tensor], Any]) -> Any:
+def cached(format: str, quantize: Callable[[Tensor], Any], weight: Tensor) -> Any:
     """``quantize(weight)``, or what that gave earlier in the block."""
     if not (_blocks and _may_cache(weight)):
         return quantize(weight)

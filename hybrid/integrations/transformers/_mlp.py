@@ -1,5 +1,6 @@
 """Dense MLPs and linear layers, on `ops.mlp` and `ops.linear`."""
 
+from functools import cache
 from typing import Any
 
 import torch.nn.functional as F
@@ -16,13 +17,17 @@ from ._tracing import trace_mlp
 @compile_time_constant
 def weight_layout(kind: Any) -> str | None:
     """For a linear layer with no forward of its own, its weight's axes: "nk" or "kn"."""
-    kind = own_class(kind)
-    if kind is nn.Linear:  # saves host time
+    if kind is nn.Linear or (kind := own_class(kind)) is nn.Linear:  # saves host time
         return "nk"
+    forward = getattr(kind, "forward", None)  # TorchScript's classes have none
+    return _layouts().get(forward)
+
+
+@cache
+def _layouts() -> dict[Any, str]:
     from transformers.pytorch_utils import Conv1D
 
-    forward = getattr(kind, "forward", None)  # TorchScript's classes have none
-    return {nn.Linear.forward: "nk", Conv1D.forward: "kn"}.get(forward)  # type: ignore[arg-type]
+    return {nn.Linear.forward: "nk", Conv1D.forward: "kn"}
 
 
 def _projection(module: Any) -> Settings | None:
@@ -70,9 +75,15 @@ def plan_mlp(module: Any) -> dict[str, Any] | str:
         return "its weights differ in dtype"
     if (biases[0] is None) != (biases[-2] is None):
         return "only one of its gate and up has a bias"
-    plan = {"w1": _first(weights), "b1": _first(biases), "w2": weights[-1], "b2": biases[-1]}
-    plan |= {"activation": traced.activation, "gate_interleave": traced.gate_interleave}
-    return plan | {"dropout": traced.dropout}
+    return {
+        "w1": _first(weights),
+        "b1": _first(biases),
+        "w2": weights[-1],
+        "b2": biases[-1],
+        "activation": traced.activation,
+        "gate_interleave": traced.gate_interleave,
+        "dropout": traced.dropout,
+    }
 
 
 def _first(parts: list[Any]) -> Any:

@@ -56,8 +56,10 @@ class _Patched:
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         adapter = self._adapter
         if self._moved:
-            inputs = [*args, *[kwargs[n] for n in adapter.parameters[len(args) :] if n in kwargs]]
-            usual = len(inputs) == len(adapter.parameters) == len(args) + len(kwargs)
+            inputs, names = args, adapter.parameters
+            if kwargs:
+                inputs += tuple([kwargs[name] for name in names[len(args) :] if name in kwargs])
+            usual = len(inputs) == len(names) == len(args) + len(kwargs)
             plan = _plan(adapter, self, self._recipe) if usual else "it is given further arguments"
             if not isinstance(plan, str):
                 return adapter.run(self, plan, *inputs)
@@ -81,13 +83,15 @@ def _plan(adapter: _Adapter, module: Any, recipe: str | None) -> Any:
 
 
 def _with_recipe(plan: dict[str, Any], recipe: str) -> Any:
-    first = plan.get("w1", plan.get("weight"))
-    weights = [first[0] if isinstance(first, tuple) else first, plan.get("w2")]
-    try:
-        for size in [size for w in weights if w is not None for size in w.shape[-2:]]:
-            check_blocks("a weight", size, RECIPES[recipe].weights)
-    except ValueError as error:
-        return str(error)
+    format = RECIPES[recipe].weights
+    if not format.partial_blocks:
+        first = plan.get("w1", plan.get("weight"))
+        weights = [first[0] if isinstance(first, tuple) else first, plan.get("w2")]
+        try:
+            for size in [size for w in weights if w is not None for size in w.shape[-2:]]:
+                check_blocks("a weight", size, format)
+        except ValueError as error:
+            return str(error)
     return plan | {"recipe": recipe}
 
 

@@ -28,7 +28,8 @@ def settings(
     own = names
     if is_compiling():  # `hasattr` makes it guard on a name's absence too
         own = tuple(name for name in names if hasattr(module, name))
-    for source in (vars(module), module._parameters, module._buffers):
+    tensors: list[Any] = [each for each in (module._parameters, module._buffers) if each]
+    for source in (vars(module), *tensors):
         found += [(name, _value(source[name], module, names)) for name in own if name in source]
     for name, child in module._modules.items():
         if name == "parametrizations":
@@ -71,6 +72,8 @@ def _field(config: Any, name: str, owner: nn.Module) -> Settings | None:
 @compile_time_constant
 def own_class(kind: Any) -> Any:
     """Less the subclasses that `patch` and parametrizations add. PEFT adds one in every call."""
+    if kind is nn.Linear:  # saves host time
+        return kind
     if kind.__name__ == f"Parametrized{kind.__base__.__name__}" and "forward" not in vars(kind):
         kind = kind.__base__
     return getattr(kind, "_unpatched", kind)

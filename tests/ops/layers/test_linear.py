@@ -63,6 +63,26 @@ def test_leading_dimensions(leading):
     check(ops.mlp, cases.mlp, mlp_inputs(bias=True) | {"x": x})
 
 
+@pytest.mark.parametrize("trained", [None, ["weight"], ["x"]])
+def test_leading_dimensions_that_no_view_joins(trained):
+    inputs = linear_inputs() | {"x": normal(25, 3, HIDDEN).transpose(0, 1)}
+    grad = normal(25, 3, len(inputs["weight"])).transpose(0, 1)
+    check(ops.linear, cases.linear, inputs, trained, grad)
+
+
+def test_an_output_with_leading_dimensions_may_be_changed_in_place():
+    inputs = mlp_inputs() | {"x": normal(3, 25, HIDDEN)}
+    check(lambda **t: ops.mlp(**t).mul_(2), lambda **t: cases.mlp(**t) * 2, inputs)
+
+
+def test_a_change_to_x_with_leading_dimensions_is_noticed_in_backward():
+    x = normal(3, 25, HIDDEN).requires_grad_().clone()
+    out = ops.linear(x, normal(INNER, HIDDEN).requires_grad_())
+    x.mul_(2)
+    with pytest.raises(RuntimeError, match="needed for gradient computation has been modified"):
+        out.sum().backward()
+
+
 def test_sizes_that_nothing_divides():
     check(ops.mlp, cases.mlp, mlp_inputs(hidden=37, inner=21))
 

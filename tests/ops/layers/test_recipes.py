@@ -162,6 +162,25 @@ def test_a_pair_of_weights(inner):
         assert distance(value, expected[name]) <= 2**-7 * expected[name].double().norm(), name
 
 
+@pytest.mark.parametrize("trained", [["up"], ["gate"], ["gate", "up"]])
+def test_the_halves_of_a_pair_share_one_transposed_x(monkeypatch, trained):
+    inputs = moe_inputs(**MOE)
+    grad = torch.randn_like(inputs["x"])
+    whole = evaluate(partial(ops.moe, recipe="fp8"), inputs, grad, ["w1"])["w1"]
+    expected = dict(zip(("gate", "up"), whole.chunk(2, 1), strict=True))
+    light, sources = _backends.adapter("triton" if GPU else "torch"), []
+
+    def quantize_transposed(x, *rest, real=light.quantize_transposed):
+        sources.append(x.data_ptr())
+        real(x, *rest)
+
+    monkeypatch.setattr(light, "quantize_transposed", quantize_transposed)
+    got = evaluate(partial(paired, ops.moe, recipe="fp8"), apart(inputs), grad, trained)
+    assert sources.count(inputs["x"].data_ptr()) == 1
+    for name in trained:
+        torch.testing.assert_close(got[name], expected[name])
+
+
 def test_fp32_weights_are_quantized_as_they_are():
     inputs = mlp_inputs(**SIZES, dtype=torch.float32)
     got = check("mlp", inputs | {"x": inputs["x"].to(HALF)}, "fp8")

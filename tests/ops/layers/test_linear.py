@@ -84,7 +84,9 @@ def test_a_change_to_x_with_leading_dimensions_is_noticed_in_backward():
 
 
 def test_sizes_that_nothing_divides():
-    check(ops.mlp, cases.mlp, mlp_inputs(hidden=37, inner=21))
+    inputs = mlp_inputs(hidden=37, inner=21)
+    check(ops.mlp, cases.mlp, inputs)
+    check(ops.mlp, cases.mlp, inputs | {"x": normal(3, 25, 37)})
 
 
 def test_weight_gradients_have_their_weights_strides():

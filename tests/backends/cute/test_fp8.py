@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hybrid import GemmConfig, explain, ops
-from hybrid._backends.cute.sm90.heuristic import FP8_DEFAULTS
+from hybrid._backends.cute.sm90.heuristic import FP8_DEFAULTS, PLAIN_FP8_DEFAULTS
 from tests.helpers import Guard, cumulative, factors, indices, poisoned, randn
 from tests.ops.quantized_gemm.cases import check, poison_rows, quantized, values, weights
 
@@ -25,7 +25,7 @@ def pairs(*formats):
     return pytest.mark.parametrize("formats", formats, ids="-".join)
 
 
-@each(TILES)
+@each(list(dict.fromkeys(TILES + PLAIN_FP8_DEFAULTS)))
 @pairs(BLOCKS, ROWS)
 def test_product(config, formats):
     a, w = quantized(formats[0], 2, M, K), weights(formats[1], 2, 904, K)

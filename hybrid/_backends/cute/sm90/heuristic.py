@@ -51,6 +51,7 @@ PLAIN_DEFAULTS = _configs(
         (128, 208, 64, False): [_ALONG_M],
         (128, 192, 64, False): [_ALONE],
         (128, 128, 64, False): [_ALONE],
+        (128, 112, 64, False): [_ALONG_M],
         (128, 80, 64, False): [_ALONG_M],
         (64, 160, 64, True): [_ALONE],
         (64, 80, 128, True): [_ALONE],
@@ -83,6 +84,7 @@ PLAIN_FP8_DEFAULTS = _configs(
     {
         (128, 160, 128, False): [_ALONE],
         (128, 96, 128, False): [_ALONE],
+        (128, 64, 128, False): [_ALONG_M],
         (64, 96, 128, True): [_ALONE],
         (64, 32, 128, True): [_ALONE],
     }
